@@ -1,0 +1,95 @@
+"""Switches the plugin on from Spark's settings alone. Every Python start-up imports this file.
+
+So it imports nothing that start-up has not, waits until PySpark's context module is loaded, and
+loads a package only for an application that names one of its settings.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+_CONTEXT_MODULES = ("pyspark.context", "pyspark.core.context")  # 3.5, 4.x
+
+
+def _adapters(sc: "Any") -> "list[Any]":
+    """The Spark adapters of the packages that this application asks for."""
+    from importlib import import_module
+
+    settings = {name.lower(): value for name, value in sc._conf.getAll()}
+    wanted = {
+        "zc_serializer": type(sc._unbatched_serializer).__module__.startswith("zc_serializer")
+        or "zc_serializer" in settings.get("spark.serializer", "").lower()
+        or any(name.startswith(("spark.zc.", "spark.python.serializer")) for name in settings),
+        "spark_itask": any(name.startswith("spark.itask.") for name in settings),
+    }
+    return [import_module(f"{package}.spark") for package in wanted if wanted[package]]
+
+
+def _wrap(context: "Any") -> None:
+    """Calls each adapter's prepare(sc) before the JVM sees the settings, and start(sc) after."""
+    from functools import wraps
+
+    if hasattr(context, "_plugin_adapters"):
+        return
+    if not (hasattr(context, "_initialize_context") and hasattr(context, "_do_init")):
+        print("spark-itask does not know this version of PySpark and stays off.", file=sys.stderr)
+        return
+    initialize_context, do_init = context._initialize_context, context._do_init
+
+    @wraps(initialize_context)
+    def prepare(sc: "Any", jconf: "Any") -> "Any":
+        sc._plugin_adapters = _adapters(sc)
+        for adapter in sc._plugin_adapters:
+            adapter.prepare(sc)
+        return initialize_context(sc, jconf)
+
+    @wraps(do_init)
+    def start(sc: "Any", *args: "Any", **kwargs: "Any") -> None:
+        do_init(sc, *args, **kwargs)
+        # None: the JVM's context was made by someone else, as in Zeppelin and Livy.
+        for adapter in _adapters(sc) if sc._plugin_adapters is None else sc._plugin_adapters:
+            adapter.start(sc)
+
+    context._plugin_adapters = None
+    context._initialize_context, context._do_init = prepare, start
+
+
+class _Finder:
+    """Lets the other finders load PySpark's context module, then wraps its class."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in _CONTEXT_MODULES:
+            return None
+        others = (f for f in sys.meta_path if f is not cls and hasattr(f, "find_spec"))
+        spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    """A stand-in, because one zip importer serves every module of pyspark.zip."""
+
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _wrap(module.SparkContext)
+
+
+def install() -> None:
+    """Safe to call more than once, before or after PySpark is imported."""
+    for name in _CONTEXT_MODULES:
+        if hasattr(sys.modules.get(name), "SparkContext"):
+            return _wrap(sys.modules[name].SparkContext)
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)

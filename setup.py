@@ -1,0 +1,46 @@
+"""What pyproject.toml cannot say: the C extensions and the start-up hook.
+
+SPARK_ITASK_BUILD=strict makes a C warning or a missing compiler an error; =sanitize adds
+AddressSanitizer and UBSan. By default a failed build leaves the portable route.
+"""
+
+import os
+from glob import glob
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
+
+MODE = os.environ.get("SPARK_ITASK_BUILD", "")
+SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * (MODE == "sanitize")
+STRICT = ["-Werror"] * bool(MODE)
+FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Wno-unused-parameter", "-fvisibility=hidden"]
+
+
+class BuildWithHook(build_py):
+    """Puts the .pth file at the top of site-packages, in editable installs too."""
+
+    def run(self) -> None:
+        super().run()
+        install = self.get_finalized_command("install")
+        top = Path(install.install_lib if self.editable_mode else self.build_lib)
+        (top / "spark_itask.pth").write_text(
+            "import _spark_itask_hook; _spark_itask_hook.install()\n"
+        )
+
+
+setup(
+    cmdclass={"build_py": BuildWithHook},
+    ext_modules=[
+        Extension(
+            f"{package}._native",
+            sources,
+            depends=sorted(glob(f"{package}/native/*.h")),
+            extra_compile_args=[*FLAGS, "-fno-strict-aliasing", *STRICT, *SANITIZE],
+            extra_link_args=SANITIZE,
+            optional=not MODE,
+        )
+        for package in ("zc_serializer", "spark_itask")
+        if (sources := sorted(glob(f"{package}/native/*.c")))
+    ],
+)

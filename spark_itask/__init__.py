@@ -1,0 +1,1 @@
+"""Interruptible tasks (ITask) for PySpark."""

@@ -1,0 +1,1 @@
+"""Zero-change object transmission (ZCOT) for PySpark shuffles."""
