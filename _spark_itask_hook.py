@@ -4,6 +4,7 @@ So it imports nothing that start-up has not, waits until PySpark's context modul
 loads a package only for an application that names one of its settings.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -86,8 +87,20 @@ class _Loader:
         _wrap(module.SparkContext)
 
 
+def _start_agent() -> None:
+    """In PySpark's daemon. Without an agent shuffles go inline, so nothing here may stop it."""
+    try:
+        from zc_serializer.space.launch import serve_daemon
+
+        serve_daemon()
+    except Exception as error:
+        print(f"spark-itask cannot start this executor's agent: {error!r}", file=sys.stderr)
+
+
 def install() -> None:
     """Safe to call more than once, before or after PySpark is imported."""
+    if "SPARK_ZC_SPACE" in os.environ and "SPARK_LOCAL_DIRS" in os.environ:
+        _start_agent()
     for name in _CONTEXT_MODULES:
         if hasattr(sys.modules.get(name), "SparkContext"):
             return _wrap(sys.modules[name].SparkContext)

@@ -1,0 +1,127 @@
+"""A real metadata server and real agents, with idle processes in place of Spark's executors."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import xxhash
+
+from zc_serializer.space import ChunkReader, ChunkWriter
+from zc_serializer.space.channel import Request
+from zc_serializer.space.driver import ExchangeSpace
+from zc_serializer.space.home import Home
+from zc_serializer.space.launch import start_keeper
+from zc_serializer.space.plan import VARIABLE, Charter
+
+CLUSTER = {
+    "spark.master": "spark://127.0.0.1:7077",
+    "spark.driver.host": "127.0.0.1",
+    "spark.shuffle.io.retryWait": "1s",
+}
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def put(writer, data, aligned=False):
+    return writer.write([data], xxhash.xxh3_64_intdigest(data), aligned)
+
+
+def get(reader, table, extent):
+    fd, offset = reader.open(table, extent)
+    return os.pread(fd, extent.length, offset)
+
+
+class Executor:
+    def __init__(self, space, directory):
+        self.space, self.directory = space, Path(directory)
+        self.directory.mkdir()
+        self.jvm = subprocess.Popen(
+            [sys.executable, "-ISc", "input()", "org.apache.spark.X", "--hostname", "127.0.0.1"],
+            stdin=subprocess.PIPE,
+        )
+        self.charter = Charter.decode(space.environment[VARIABLE])
+        with self.inside():
+            self.home = Home(space.plan)
+            self.keeper = psutil.Process(start_keeper(self.charter.encode(), self.jvm.pid))
+
+    def inside(self):
+        """Within this, the test's process is one of this executor's workers."""
+        return mock.patch.dict(os.environ, SPARK_LOCAL_DIRS=str(self.directory))
+
+    def writer(self, attempt, reducers=4):
+        with self.inside():
+            return ChunkWriter(self.space.plan, attempt, reducers)
+
+    def reader(self):
+        with self.inside():
+            return ChunkReader(self.space.plan)
+
+    def ask(self, verb, **arguments):
+        return Request(self.home, verb, **arguments).answer(20)[0]
+
+    def commit(self, attempt):
+        """Writes a map's index, as Spark does when the task ends. Returns its path."""
+        index = self.directory / "0c" / f"shuffle_0_{attempt}_0.index"
+        index.parent.mkdir(exist_ok=True)
+        index.touch()
+        self.ask("describe")  # returns once the agent has seen it
+        return index
+
+    def run_map(self, attempt, *payloads, aligned=False):
+        writer = self.writer(attempt)
+        extents = [put(writer, payload, aligned) for payload in payloads]
+        writer.close(True)
+        return writer.table(), extents, self.commit(attempt)
+
+    def files(self, pattern="*.chunk"):
+        return sorted(path for root in self.home.chunk_dirs for path in Path(root).glob(pattern))
+
+    def agent(self):
+        return eventually(lambda: [p for p in self.keeper.children() if not ended(p)])[0]
+
+    def estrange(self):
+        """From now on others cannot open this executor's files, as if it were on another host."""
+        os.chmod(self.home.path, 0o750)
+
+    def kill(self):
+        self.jvm.kill()
+        self.jvm.communicate()
+
+    def close(self):
+        self.kill()
+        with suppress(psutil.NoSuchProcess):
+            self.keeper.terminate()
+            self.keeper.wait(20)
+
+
+@contextmanager
+def rig(directory, conf=(), executors=1, hosts=(), apart=False, collect=lambda: None):
+    """Yields the space and then its executors. `apart` makes their bytes travel by gRPC."""
+    with ExitStack() as stack:
+        space = ExchangeSpace({"spark.master": "local[2]", **dict(conf)}, collect, lambda: hosts)
+        stack.callback(space.stop)
+        members = []
+        for _ in range(executors):
+            members.append(Executor(space, Path(directory, f"blockmgr-{os.urandom(4).hex()}")))
+            stack.callback(members[-1].close)
+            if apart:
+                members[-1].estrange()
+        yield space, *members

@@ -1,0 +1,78 @@
+"""A worker's requests to its agent: one connection each, JSON both ways, perhaps a file back."""
+
+import array
+import json
+import socket
+from contextlib import suppress
+from typing import Any
+
+from zc_serializer.space.home import Home
+from zc_serializer.space.route import NO_AGENT
+
+MESSAGE_BYTES = 1 << 16
+_FD = array.array("i").itemsize
+_TRIES = 3
+
+
+class Unavailable(Exception):
+    """The exchange space cannot do this now. What it already holds is unharmed."""
+
+    @property
+    def reason(self) -> str:
+        return str(self)
+
+
+class Request:
+    """Sent at once, so that the agent works on it until the answer is wanted."""
+
+    def __init__(self, home: Home, verb: str, **arguments: Any) -> None:
+        self._home = home
+        self._message = json.dumps([verb, arguments]).encode()
+        self._socket: socket.socket | None = None
+        with suppress(OSError):
+            self._send()
+
+    def answer(self, timeout: float) -> tuple[Any, int]:
+        """The agent's answer, and the descriptor that came with it or -1.
+
+        If the agent dies first, the request goes to the one that the keeper starts next.
+        """
+        for _ in range(_TRIES):
+            try:
+                connection = self._socket or self._send()
+                connection.settimeout(timeout)
+                data, files, flags, _ = connection.recvmsg(
+                    MESSAGE_BYTES, socket.CMSG_LEN(_FD), socket.MSG_CMSG_CLOEXEC
+                )
+            except TimeoutError:
+                break
+            except OSError:
+                continue
+            finally:
+                self.close()
+            if flags & socket.MSG_CTRUNC:
+                raise Unavailable("The worker has too many open files; raise ulimit -n.")
+            if data:
+                refusal, answer = json.loads(data)
+                if refusal:
+                    raise Unavailable(refusal)
+                return answer, array.array("i", files[0][2])[0] if files else -1
+        raise Unavailable(NO_AGENT)
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+            self._socket = None
+
+    def _send(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            connection.setblocking(False)  # a stuck agent's full backlog must not hold a task
+            with self._home.socket_address() as address:
+                connection.connect(address)
+            connection.send(self._message, socket.MSG_NOSIGNAL)
+        except OSError:
+            connection.close()
+            raise
+        self._socket = connection
+        return connection

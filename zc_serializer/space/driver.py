@@ -1,0 +1,184 @@
+"""The driver's side of the exchange space: it starts the metadata server and writes the plan."""
+
+import json
+import os
+import re
+import secrets
+import socket
+import subprocess
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import psutil
+
+from zc_serializer.config import AGENT_PORT, DRIVER_PORT, Config
+from zc_serializer.settings import PluginWarning
+from zc_serializer.space import launch, route
+from zc_serializer.space.plan import VARIABLE, Charter, Plan
+
+_COLLECT_SECONDS = 5
+_UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+class ExchangeSpace:
+    """One application's. If it cannot start, the plan says why and every shuffle goes inline.
+
+    `collect_garbage` makes the driver drop the shuffles that nothing refers to. `executor_hosts`
+    names the host of each executor that Spark has now.
+    """
+
+    def __init__(
+        self,
+        conf: Mapping[str, str],
+        collect_garbage: Callable[[], None],
+        executor_hosts: Callable[[], Sequence[str]] = tuple,
+    ) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PluginWarning)  # given when the settings were checked
+            config = Config.parse(conf)
+        master = conf.get("spark.master", "local")
+        local = re.fullmatch(r"local(\[.*\])?", master) is not None
+        self._collect_garbage, self._executor_hosts = collect_garbage, executor_hosts
+        self._driver = os.getpid()
+        self._server: subprocess.Popen[bytes] | None = None
+        self._keepers: list[psutil.Process] = []
+        self._plan = Plan(
+            secrets.token_hex(8),
+            config.route,
+            "spark.zc.route is inline."
+            if config.route == "inline"
+            else route.obstacle(conf, local),
+            config.directories,
+            local,
+            _patience(conf),
+            one_host=local or master.startswith("local-cluster"),
+        )
+        self.environment: dict[str, str] = {}
+        if not self._plan.obstacle:
+            try:
+                self._start(conf, config)
+            except OSError as error:
+                reason = f"The metadata server cannot start ({error}); check {DRIVER_PORT}."
+                self._plan = self._plan._replace(obstacle=reason)
+                _warn(f"Shuffles go inline. {reason}")
+        elif config.route == "exchange":
+            _warn(f"spark.zc.route is exchange, but shuffles go inline: {self._plan.obstacle}")
+
+    @property
+    def plan(self) -> Plan:
+        """For a shuffle that is being defined now."""
+        if self._plan.one_host or self._plan.obstacle:
+            return self._plan
+        hosts = self._executor_hosts()
+        return self._plan._replace(executors=len(hosts), one_host=len(set(hosts)) == 1)
+
+    def stop(self) -> None:
+        """Agents on other machines end with their executors."""
+        if self._server is None or os.getpid() != self._driver:
+            return
+        server, self._server = self._server, None
+        server.kill()
+        server.wait()
+        with suppress(OSError):
+            server.stdin.close()  # type: ignore[union-attr]
+        self._reservation.close()
+        deadline = time.monotonic() + 10
+        for keeper in self._keepers:
+            with suppress(psutil.Error):
+                keeper.terminate()
+                while keeper.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.005)
+
+    def _start(self, conf: Mapping[str, str], config: Config) -> None:
+        host = bind = "127.0.0.1"
+        if not self._plan.local:
+            host = conf.get("spark.driver.host", host).strip("[]")
+            bind = conf.get("spark.driver.bindAddress", host).strip("[]")
+        retries = _count(conf, "spark.port.maxRetries", 16)
+        self._reservation = _reserve(bind, _ports(config.driver_port, retries))
+        bind, port = self._reservation.getsockname()[:2]
+        secret = secrets.token_hex(32)
+        self._server = subprocess.Popen(
+            launch.command("zc_serializer.space.metadata_server"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,  # Ctrl-C cancels a job, not the application
+        )
+        assert self._server.stdin
+        self._server.stdin.write(json.dumps([secret, bind, port, self._driver]).encode() + b"\n")
+        threading.Thread(target=self._listen, args=[self._server], name="zc", daemon=True).start()
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        ports = _ports(config.agent_port, retries)
+        charter = Charter(self._plan, secret, address, config.chunk_size, ports)
+        self.environment[VARIABLE] = charter.encode()
+
+    def _listen(self, server: "subprocess.Popen[bytes]") -> None:
+        assert server.stdout
+        warned, collect_after = False, 0.0
+        with server.stdout as lines:
+            for line in lines:
+                with suppress(Exception):  # a stray line or a stopping JVM must not end this thread
+                    event, detail = json.loads(line)
+                    if event == "keeper" and self._plan.one_host and detail:
+                        self._keepers.append(psutil.Process(detail))
+                    elif event == "blocked" and not warned:
+                        warned = True
+                        _warn(_blocked(*detail))
+                    elif event == "collect" and (start := time.monotonic()) >= collect_after:
+                        self._collect_garbage()
+                        # A large heap takes long to collect: spend 2% of the time on it at most.
+                        took = time.monotonic() - start
+                        collect_after = start + max(_COLLECT_SECONDS, 50 * took)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PluginWarning, stacklevel=3)
+
+
+def _blocked(host: str, port: int) -> str:
+    if not port:
+        return f"The agent on {host} found no free port, so shuffles go inline. Check {AGENT_PORT}."
+    return (
+        f"Executors cannot reach the agent on {host}, port {port}, so shuffles go inline. "
+        f"Open that port between executors; {AGENT_PORT} makes it a fixed one."
+    )
+
+
+def _count(conf: Mapping[str, str], name: str, default: int) -> int:
+    value = conf.get(name, "").strip()
+    return int(value) if value.isdecimal() else default
+
+
+def _patience(conf: Mapping[str, str]) -> float:
+    """As long as Spark retries a fetch of its own, and long enough for an agent to restart."""
+    wait = conf.get("spark.shuffle.io.retryWait", "").strip().lower()
+    match = re.fullmatch(r"(\d+)([a-z]*)", wait)
+    seconds = int(match[1]) * _UNITS.get(match[2], 1) if match else 5
+    return max(3.0, seconds * _count(conf, "spark.shuffle.io.maxRetries", 3))
+
+
+def _ports(first: int, retries: int) -> tuple[int, ...]:
+    """Like Spark's own servers, ours try the next ports when theirs is taken."""
+    return tuple(range(first, min(first + min(retries, 1000) + 1, 65536))) if first else (0,)
+
+
+def _reserve(host: str, ports: Sequence[int]) -> socket.socket:
+    """Holds a port for the server, so that its address is known before it has started.
+
+    Binding without SO_REUSEADDR fails if another application holds the port in this way. Setting
+    the option afterwards lets the server, which has it too, bind beside this socket and listen.
+    """
+    found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first, as in Java
+    holder = socket.socket(family)
+    for port in ports:
+        with suppress(OSError):
+            holder.bind((address[0], port, *address[2:]))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            return holder
+    holder.close()
+    raise OSError(f"no port is free on {host}")

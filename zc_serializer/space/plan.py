@@ -1,0 +1,40 @@
+"""What the driver tells workers and agents about the application."""
+
+import json
+from typing import NamedTuple
+
+VARIABLE = "SPARK_ZC_SPACE"  # the start-up hook knows this name too
+
+
+class Plan(NamedTuple):
+    """Travels with each shuffle, so it holds no secret."""
+
+    application: str  # random, and part of every directory's name
+    route: str
+    obstacle: str  # why the configuration rules chunks out; empty if it does not
+    directories: tuple[str, ...]
+    local: bool  # local[N]: the driver's JVM is the only executor
+    patience: float  # seconds for which a reader retries an owner that does not answer
+    executors: int = 0  # when the shuffle was defined; 0 if unknown
+    one_host: bool = False
+
+
+class Charter(NamedTuple):
+    """What an agent needs. It has the secret, so it travels only in the daemon's environment."""
+
+    plan: Plan
+    secret: str
+    server: str  # the metadata server's host:port
+    chunk_size: int
+    ports: tuple[int, ...]  # to try in turn
+
+    def __repr__(self) -> str:
+        return f"Charter({self.plan})"
+
+    def encode(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def decode(cls, text: str) -> "Charter":
+        plan, *rest = json.loads(text)
+        return cls(Plan(*plan), *rest)

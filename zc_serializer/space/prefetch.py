@@ -1,0 +1,119 @@
+"""Group-based prefetching: a reducer's next remote extents travel while it computes.
+
+A group is one request, and arrives as one file. It waits, is in flight, then is kept for a while.
+"""
+
+import os
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from zc_serializer.space.channel import Request
+from zc_serializer.space.home import Home
+from zc_serializer.space.table import Chunk, Extent, Owner, Table, places
+
+GROUP_BYTES, GROUP_EXTENTS = 4 << 20, 512
+WINDOW_BYTES, WINDOW_GROUPS = 32 << 20, 8  # in flight, and as much again kept
+SLOWEST_LINK = 1 << 20  # bytes a second; a slower owner counts as unreachable
+
+_Range = tuple[Chunk, int, int]
+
+
+def answer_seconds(patience: float, size: int = 0) -> float:
+    """Longer than the agent itself tries, so that its account of a failure is the one reported."""
+    return 2 * (patience + size / SLOWEST_LINK) + 30
+
+
+@dataclass(eq=False)
+class _Group:
+    owner: Owner
+    ranges: list[_Range] = field(default_factory=list)
+    size: int = 0
+    request: Request | None = None
+    fd: int = -1
+    offsets: dict[_Range, int] = field(default_factory=dict)
+
+
+class Prefetcher:
+    def __init__(self, home: Home, patience: float) -> None:
+        self._home, self._patience = home, patience
+        self._groups: dict[_Range, _Group] = {}
+        self._waiting: deque[_Group] = deque()
+        self._flying: deque[_Group] = deque()
+        self._kept: deque[_Group] = deque()
+        self.fetched_bytes = 0
+
+    def expect(self, table: Table, extents: Iterable[Extent]) -> None:
+        group = None
+        for extent in extents:
+            if extent.chunk >= len(table.chunks):
+                continue
+            wanted = table.chunks[extent.chunk], extent.offset, extent.length
+            if wanted in self._groups:
+                continue
+            if (
+                not group
+                or group.size + extent.length > GROUP_BYTES
+                or len(group.ranges) == GROUP_EXTENTS
+            ):
+                self._waiting.append(group := _Group(table.owner))
+            group.ranges.append(wanted)
+            group.size += extent.length
+            self._groups[wanted] = group
+        self._fill_window()
+
+    def open(self, table: Table, extent: Extent) -> tuple[int, int]:
+        """Any extent may be opened at any time. One out of the expected order only waits longer."""
+        wanted = table.chunks[extent.chunk], extent.offset, extent.length
+        if wanted not in self._groups:
+            self.expect(table, [extent])
+        group = self._groups[wanted]
+        if group.fd < 0:
+            self._land(group)
+        elif group is not self._kept[-1]:
+            self._kept.remove(group)
+            self._kept.append(group)
+        return group.fd, group.offsets[wanted]
+
+    def close(self) -> None:
+        for queue in (self._waiting, self._flying, self._kept):
+            while queue:
+                self._forget(queue.pop())
+
+    def _fill_window(self) -> None:
+        while self._waiting and _fits([*self._flying, self._waiting[0]]):
+            self._flying.append(group := self._waiting.popleft())
+            group.request = self._ask(group)
+
+    def _ask(self, group: _Group) -> Request:
+        return Request(self._home, "fetch", owner=group.owner, ranges=group.ranges)
+
+    def _land(self, group: _Group) -> None:
+        (self._flying if group.request else self._waiting).remove(group)
+        request = group.request or self._ask(group)
+        try:
+            _, group.fd = request.answer(answer_seconds(self._patience, group.size))
+        except BaseException:
+            self._forget(group)
+            raise
+        starts = places(wanted[1:] for wanted in group.ranges)
+        group.offsets = dict(zip(group.ranges, starts, strict=True))
+        self.fetched_bytes += group.size
+        self._kept.append(group)
+        while not _fits(self._kept):
+            self._forget(self._kept.popleft())
+        self._fill_window()
+
+    def _forget(self, group: _Group) -> None:
+        for wanted in group.ranges:
+            del self._groups[wanted]
+        if group.request:
+            group.request.close()
+        if group.fd >= 0:
+            os.close(group.fd)
+
+
+def _fits(groups: "deque[_Group] | list[_Group]") -> bool:
+    """One group always fits, however large its only extent is."""
+    size = sum(group.size for group in groups)
+    return len(groups) == 1 or (len(groups) <= WINDOW_GROUPS and size <= WINDOW_BYTES)

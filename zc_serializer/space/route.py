@@ -1,0 +1,105 @@
+"""The policy behind spark.zc.route: which bytes of a map task go through chunks, and why not."""
+
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from zc_serializer.settings import spell
+from zc_serializer.space.plan import Plan
+
+# Below this many bytes a second, what Spark's compression may save outweighs the copies it costs.
+SLOW_LINK = 50 << 20
+# Each pair of a map and a reducer costs a request, where Spark fetches many blocks in one.
+MOST_REDUCERS = 2000
+
+NO_AGENT = "This executor's agent does not answer; its log has the cause."
+NO_SERVER = (
+    "The metadata server in the driver does not answer; "
+    "if a firewall is in the way, set spark.zc.driver.port and open that port."
+)
+
+_OUTLIVES = "lets shuffle files outlive their executor, which chunks cannot"
+_ENCRYPTS = "asks for encryption, and chunks have none"
+_ANYWHERE = {
+    "spark.io.encryption.enabled": _ENCRYPTS,
+    "spark.shuffle.useOldFetchProtocol": "hides which task attempt wrote a shuffle file",
+}
+_ON_A_CLUSTER = {
+    "spark.shuffle.service.enabled": _OUTLIVES,
+    "spark.dynamicAllocation.enabled": "removes executors, and their chunks with them",
+    "spark.decommission.enabled": _OUTLIVES,
+    "spark.storage.decommission.enabled": _OUTLIVES,
+    "spark.network.crypto.enabled": _ENCRYPTS,
+    "spark.authenticate.enableSaslEncryption": _ENCRYPTS,
+    "spark.ssl.rpc.enabled": _ENCRYPTS,
+}
+_STOCK_SHUFFLE = {
+    "spark.shuffle.manager": (
+        "sort",
+        "tungsten-sort",
+        "org.apache.spark.shuffle.sort.sortshufflemanager",
+    ),
+    "spark.shuffle.sort.io.plugin.class": (
+        "org.apache.spark.shuffle.sort.io.localdiskshuffledataio",
+    ),
+}
+
+
+class Route(NamedTuple):
+    images: bool  # segments are object images in chunks, and not compact records inline
+    blobs: bool  # large values go into chunks
+    reason: str  # why not images
+
+
+class View(NamedTuple):
+    """What an agent knows of the cluster."""
+
+    trouble: str = ""  # why no chunk may be written now
+    members: int = 1
+    verified: bool = False  # every member's port has been reached by another member
+    shared: bool = True  # no member is known whose files this one cannot open
+    speed: float = 0  # bytes a second from another host; 0 until measured
+
+
+def inline(reason: str) -> Route:
+    return Route(False, False, reason)
+
+
+def obstacle(conf: Mapping[str, str], local: bool) -> str:
+    """Why chunks cannot be trusted under these settings, or an empty string."""
+
+    def value(name: str) -> str:
+        return conf.get(name, "").strip().lower()
+
+    if not sys.platform.startswith("linux"):
+        return "The exchange space needs Linux."
+    for name, effect in (_ANYWHERE if local else _ANYWHERE | _ON_A_CLUSTER).items():
+        if value(name) == "true":
+            return f"{name} {effect}."
+    for name, stock in _STOCK_SHUFFLE.items():
+        if value(name) not in ("", *stock):
+            return f"{name} moves the shuffle files whose life chunks follow."
+    if not local and value("spark.task.maxFailures") == "1":
+        return "spark.task.maxFailures=1 leaves no retry with which to recover a lost chunk."
+    return ""
+
+
+def settled(plan: Plan) -> Route | None:
+    """The route, if it does not depend on the state of the cluster."""
+    if plan.obstacle:
+        return inline(plan.obstacle)
+    return Route(True, True, "") if plan.local else None
+
+
+def choose(plan: Plan, view: View, reducers: int) -> Route:
+    if view.trouble:
+        return inline(view.trouble)
+    if plan.route == "exchange" or (plan.one_host and view.shared):
+        return Route(True, True, "")
+    if not view.verified or view.members < plan.executors:
+        return inline("Not every executor's agent has been reached yet.")
+    if reducers > MOST_REDUCERS:
+        return inline(f"Across hosts, Spark fetches faster for over {MOST_REDUCERS:,} reducers.")
+    if 0 < view.speed < SLOW_LINK:
+        return inline(f"The link between executors carries less than {spell(SLOW_LINK)} a second.")
+    return Route(False, True, "Across hosts, small records are faster in the compact form.")
