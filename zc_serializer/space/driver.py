@@ -43,6 +43,7 @@ class ExchangeSpace:
         local = re.fullmatch(r"local(\[.*\])?", master) is not None
         self._collect_garbage, self._executor_hosts = collect_garbage, executor_hosts
         self._driver = os.getpid()
+        self._one_machine = local or master.startswith("local-cluster")
         self._server: subprocess.Popen[bytes] | None = None
         self._keepers: list[psutil.Process] = []
         self._plan = Plan(
@@ -54,7 +55,7 @@ class ExchangeSpace:
             config.directories,
             local,
             _patience(conf),
-            one_host=local or master.startswith("local-cluster"),
+            conf.get("spark.shuffle.readHostLocalDisk", "").strip().lower() != "false",
         )
         self.environment: dict[str, str] = {}
         if not self._plan.obstacle:
@@ -70,10 +71,11 @@ class ExchangeSpace:
     @property
     def plan(self) -> Plan:
         """For a shuffle that is being defined now."""
-        if self._plan.one_host or self._plan.obstacle:
+        if self._plan.local or self._plan.obstacle:
             return self._plan
         hosts = self._executor_hosts()
-        return self._plan._replace(executors=len(hosts), one_host=len(set(hosts)) == 1)
+        one_host = self._one_machine or len(set(hosts)) == 1
+        return self._plan._replace(executors=len(hosts), one_host=one_host)
 
     def stop(self) -> None:
         """Agents on other machines end with their executors."""
@@ -123,7 +125,7 @@ class ExchangeSpace:
             for line in lines:
                 with suppress(Exception):  # a stray line or a stopping JVM must not end this thread
                     event, detail = json.loads(line)
-                    if event == "keeper" and self._plan.one_host and detail:
+                    if event == "keeper" and self._one_machine and detail:
                         self._keepers.append(psutil.Process(detail))
                     elif event == "blocked" and not warned:
                         warned = True

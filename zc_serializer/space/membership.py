@@ -33,7 +33,7 @@ class Membership:
         self._reached: list[int] = []
         self._discarded: list[int] = []
         self._crowded = False
-        self.peers = Peers(charter.secret, charter.plan.patience, self._find)
+        self.peers = Peers(charter, self._find)
 
     def view(self) -> route.View:
         self._joined.wait()
@@ -107,6 +107,7 @@ class Membership:
             crowded=crowded,
         )
         self._news, self._reached, self._discarded = news, [], []
+        self.peers.forget(news["gone"])
         if news["discard"]:
             with suppress(OSError):
                 map_outputs.discard(self._home.local_dirs, set(news["discard"]))

@@ -52,7 +52,7 @@ class Member:
     due: float = 0  # presumed dead after this
     reached: bool = False
     unreachable: set[int] = field(default_factory=set)
-    complaints: int = 0  # its own beats in a row during which someone could not reach it
+    clear: float = 0  # its last beat at which nobody had failed to reach it
     discards: set[int] = field(default_factory=set)  # map attempts that others have lost
 
 
@@ -98,7 +98,7 @@ class Metadata:
             entry = self._members[member]
             if entry.process != process:
                 entry.host, entry.port, entry.process = host, port, process
-                entry.reached, entry.complaints = False, 0
+                entry.reached, entry.clear = False, now
                 self._notify("keeper", keeper)
             if not entry.due:
                 self._live.append(member)
@@ -108,6 +108,11 @@ class Metadata:
             if crowded:
                 self._notify("collect", None)
             blocked = self._take_probes(member, reached, unreachable)
+            # A dead agent cannot be reached either, but it does not go on beating.
+            if member not in blocked:
+                entry.clear = now
+            elif now - entry.clear > 2 * interval + 1:
+                self._notify("blocked", [host, port])
             after = self._live.index(member) + 1
             count = len(self._live)
             peers = [self._live[(after + i) % count] for i in range(min(PROBES, count - 1))]
@@ -117,6 +122,7 @@ class Metadata:
                 "verified": not self._unreached,
                 "blocked": bool(blocked),
                 "peers": [self._address(peer) for peer in peers],
+                "gone": [peer for peer in unreachable if peer not in blocked],
                 "discard": sorted(entry.discards),
             }
 
@@ -201,12 +207,7 @@ class Metadata:
         entry.unreachable = set(unreachable)
         (self._complainers.add if unreachable else self._complainers.discard)(member)
         named = set().union(*(self._members[other].unreachable for other in self._complainers))
-        blocked = {peer for peer in named if peer in self._members and self._members[peer].due}
-        # A dead or restarting agent cannot be reached either, but it does not go on beating.
-        entry.complaints = entry.complaints + 1 if member in blocked else 0
-        if entry.complaints == 3:
-            self._notify("blocked", [entry.host, entry.port])
-        return blocked
+        return {peer for peer in named if peer in self._members and self._members[peer].due}
 
     def _review(self, now: float) -> None:
         """Drops silent members from the live ones, and much later takes back their chunks."""

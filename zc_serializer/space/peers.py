@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from zc_serializer.space.channel import Unavailable
+from zc_serializer.space.plan import Charter
 from zc_serializer.space.rpc import Unreachable, target
 from zc_serializer.space.table import Owner
 from zc_serializer.space.transport import PROBE_SECONDS, Neighbour, Peer
@@ -18,8 +19,9 @@ _SAMPLE_SECONDS = 10
 class Peers:
     """`find(member)` asks where a member listens now. Threads may race here: all find the same."""
 
-    def __init__(self, secret: str, patience: float, find: Callable[[int], Owner | None]) -> None:
-        self._secret, self._patience, self._find = secret, patience, find
+    def __init__(self, charter: Charter, find: Callable[[int], Owner | None]) -> None:
+        self._secret, self._find = charter.secret, find
+        self._patience, self._share = charter.plan.patience, charter.plan.share
         self._peers: dict[int, Peer] = {}
         self._probed: dict[int, int] = {}  # the process that answered for each member
         self._next_sample = 0.0
@@ -40,7 +42,7 @@ class Peers:
 
     def locate(self, owner: Owner) -> Neighbour:
         if owner.member not in self.neighbours:
-            found = self.persist(owner, lambda peer: peer.hello(self._patience))
+            found = self.persist(owner, lambda peer: peer.hello(self._patience, self._share))
             self.neighbours[owner.member] = found
         return self.neighbours[owner.member]
 
@@ -76,6 +78,12 @@ class Peers:
             answered = list(pool.map(self._probe, due, due.values()))
         return [member for member, reached in zip(due, answered, strict=True) if reached]
 
+    def forget(self, members: Iterable[int]) -> None:
+        """These are dead, so that they cannot be reached says nothing of the network."""
+        for member in members:
+            self.unreachable.discard(member)
+            self._probed.pop(member, None)
+
     def sample(self, enough: float) -> None:
         """Measures the link until it proves fast: a busy machine only makes it seem slow."""
         if self.speed >= enough or time.monotonic() < self._next_sample:
@@ -89,7 +97,7 @@ class Peers:
 
     def _probe(self, member: int, process: int) -> bool:
         try:
-            self.neighbours[member] = self._peers[member].hello(PROBE_SECONDS)
+            self.neighbours[member] = self._peers[member].hello(PROBE_SECONDS, self._share)
         except Unavailable:
             self.unreachable.add(member)
             return False

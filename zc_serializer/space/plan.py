@@ -15,6 +15,7 @@ class Plan(NamedTuple):
     directories: tuple[str, ...]
     local: bool  # local[N]: the driver's JVM is the only executor
     patience: float  # seconds for which a reader retries an owner that does not answer
+    share: bool = True  # executors on one host may open each other's files
     executors: int = 0  # when the shuffle was defined; 0 if unknown
     one_host: bool = False
 

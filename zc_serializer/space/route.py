@@ -94,7 +94,7 @@ def settled(plan: Plan) -> Route | None:
 def choose(plan: Plan, view: View, reducers: int) -> Route:
     if view.trouble:
         return inline(view.trouble)
-    if plan.route == "exchange" or (plan.one_host and view.shared):
+    if plan.route == "exchange" or (plan.one_host and plan.share and view.shared):
         return Route(True, True, "")
     if not view.verified or view.members < plan.executors:
         return inline("Not every executor's agent has been reached yet.")

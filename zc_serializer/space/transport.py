@@ -100,10 +100,10 @@ class Peer:
         self.owner = owner
         self._client = rpc.Client(rpc.target(owner.host, owner.port), secret, str(owner.member))
 
-    def hello(self, timeout: float) -> Neighbour:
+    def hello(self, timeout: float, share: bool) -> Neighbour:
         machine, home, chunk_dirs, local_dirs = self._client.call("hello", timeout)
         # Containers on one machine may see some of each other's directories and not others.
-        if machine == _machine() and all(map(is_private, [home, *chunk_dirs])):
+        if share and machine == _machine() and all(map(is_private, [home, *chunk_dirs])):
             return Neighbour(chunk_dirs, local_dirs)
         return Neighbour([], [])
 

@@ -23,6 +23,7 @@ CLUSTER = {
     "spark.driver.host": "127.0.0.1",
     "spark.shuffle.io.retryWait": "1s",
 }
+APART = {**CLUSTER, "spark.shuffle.readHostLocalDisk": "false"}  # bytes travel by gRPC
 
 
 def eventually(condition, seconds=20):
@@ -97,10 +98,6 @@ class Executor:
     def agent(self):
         return eventually(lambda: [p for p in self.keeper.children() if not ended(p)])[0]
 
-    def estrange(self):
-        """From now on others cannot open this executor's files, as if it were on another host."""
-        os.chmod(self.home.path, 0o750)
-
     def kill(self):
         self.jvm.kill()
         self.jvm.communicate()
@@ -113,8 +110,8 @@ class Executor:
 
 
 @contextmanager
-def rig(directory, conf=(), executors=1, hosts=(), apart=False, collect=lambda: None):
-    """Yields the space and then its executors. `apart` makes their bytes travel by gRPC."""
+def rig(directory, conf=(), executors=1, hosts=(), collect=lambda: None):
+    """Yields the space and then its executors."""
     with ExitStack() as stack:
         space = ExchangeSpace({"spark.master": "local[2]", **dict(conf)}, collect, lambda: hosts)
         stack.callback(space.stop)
@@ -122,6 +119,4 @@ def rig(directory, conf=(), executors=1, hosts=(), apart=False, collect=lambda: 
         for _ in range(executors):
             members.append(Executor(space, Path(directory, f"blockmgr-{os.urandom(4).hex()}")))
             stack.callback(members[-1].close)
-            if apart:
-                members[-1].estrange()
         yield space, *members

@@ -1,0 +1,87 @@
+import pytest
+
+from zc_serializer.config import Config
+from zc_serializer.settings import PluginWarning, SettingError
+from zc_serializer.space import ChunkWriter, Plan, Unavailable, route
+from zc_serializer.space.driver import ExchangeSpace
+
+PLAN = Plan("test", "auto", "", (), False, 3, executors=2)
+MET = route.View(members=2, verified=True, shared=False, speed=1 << 30)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "spark.shuffle.service.enabled=true",
+        "spark.dynamicAllocation.enabled= TRUE",
+        "spark.decommission.enabled=true",
+        "spark.io.encryption.enabled=true",
+        "spark.network.crypto.enabled=true",
+        "spark.ssl.rpc.enabled=true",
+        "spark.authenticate.enableSaslEncryption=true",
+        "spark.shuffle.manager=org.apache.spark.shuffle.celeborn.SparkShuffleManager",
+        "spark.shuffle.sort.io.plugin.class=com.example.RemoteShuffle",
+        "spark.shuffle.useOldFetchProtocol=true",
+        "spark.task.maxFailures=1",
+    ],
+)
+def test_an_unsafe_configuration_goes_inline_even_against_the_setting(setting):
+    name, value = setting.split("=")
+    with pytest.warns(PluginWarning, match=name):
+        conf = {"spark.master": "yarn", "spark.zc.route": "exchange", name: value}
+        space = ExchangeSpace(conf, lambda: None)
+    writer = ChunkWriter(space.plan, 1, 4)
+    assert not (writer.images or writer.blobs or space.environment) and name in writer.reason
+    with pytest.raises(Unavailable, match=name):
+        writer.write([b"x"], 0)
+
+
+def test_stock_values_and_cluster_settings_on_local_are_no_obstacle():
+    stock = {"spark.shuffle.manager": "SORT", "spark.shuffle.service.enabled": "false"}
+    assert not route.obstacle(stock, local=False)
+    assert not route.obstacle({"spark.dynamicAllocation.enabled": "true"}, local=True)
+
+
+@pytest.mark.parametrize(
+    ("plan", "view", "reducers", "images", "blobs", "reason"),
+    [
+        ({}, {}, 4, False, True, "compact"),
+        ({"one_host": True}, {"shared": True}, 10_000, True, True, ""),
+        ({"one_host": True}, {}, 4, False, True, "compact"),
+        ({"route": "exchange"}, {"verified": False}, 4, True, True, ""),
+        ({"route": "exchange"}, {"trouble": "Blocked."}, 4, False, False, "Blocked."),
+        ({}, {"verified": False}, 4, False, False, "reached yet"),
+        ({"executors": 3}, {}, 4, False, False, "reached yet"),
+        ({}, {}, 10_000, False, False, "reducers"),
+        ({}, {"speed": 1 << 20}, 4, False, False, "link"),
+    ],
+)
+def test_choice(plan, view, reducers, images, blobs, reason):
+    chosen = route.choose(PLAN._replace(**plan), MET._replace(**view), reducers)
+    assert chosen[:2] == (images, blobs) and reason in chosen.reason
+    assert bool(chosen.reason) != images
+
+
+def test_an_executor_without_an_agent_goes_inline(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
+    assert ChunkWriter(PLAN, 1, 4).reason == route.NO_AGENT
+
+
+def test_settings_as_people_type_them():
+    conf = {"route": " Exchange", "dir": "/a/, file:///b,/a,", "chunkSize": "1GB", "port": " 7100"}
+    parsed = Config.parse({f"spark.zc.{name}": value for name, value in conf.items()})
+    assert parsed == Config("exchange", ("/a", "/b"), 1 << 30, 7100)
+
+
+@pytest.mark.parametrize(
+    "setting", ["route=fast", "dir=hdfs://x/y", "chunkSize=1k", "port=80", "driver.port=-1"]
+)
+def test_a_bad_setting_is_named(setting):
+    name, value = f"spark.zc.{setting}".split("=")
+    with pytest.raises(SettingError, match=f"{name} is .* takes"):
+        Config.parse({name: value})
+
+
+def test_an_unknown_setting_gets_the_nearest():
+    with pytest.warns(PluginWarning, match="Did you mean spark.zc.chunkSize"):
+        Config.parse({"spark.zc.chunksize": "1m"})
