@@ -1,0 +1,154 @@
+"""The paper's DataPartition: records with a tag and a cursor, in memory or on disk."""
+
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from spark_itask import kernel
+from spark_itask.runtime import runtime
+from spark_itask.spill_file import BATCH, Extents, SpillFile
+
+_shared_files: "weakref.WeakKeyDictionary[Any, weakref.ref[SpillFile]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _shared_file() -> SpillFile:
+    """One file for all the partitions of a scale loop, however many tags there are."""
+    loops = runtime().loops
+    owner = loops[-1] if loops else runtime()
+    file = _shared_files[owner]() if owner in _shared_files else None
+    if file is None:
+        file = SpillFile()
+        _shared_files[owner] = weakref.ref(file)
+    return file
+
+
+class DataPartition:
+    """A queue of records that the partition manager moves to disk when memory is short.
+
+    Reading moves the cursor and releases what has been read. A record must not be changed once
+    it has been added. Partitions with equal tags are merged by one run of an MITask.
+    """
+
+    def __init__(self, records: Iterable[Any] = (), tag: Hashable = None) -> None:
+        self.tag = tag
+        self.held = 0
+        """The weight of the records that `serialize` would move to disk."""
+        self.weight = 0
+        self.heaviest = 0
+        """The weight of the heaviest batch, which is what reading holds at a time."""
+        self._manager = runtime().manager
+        self._file: SpillFile | None = None
+        self._length = self._loaded = 0
+        # In order: the batch at the cursor (last record first), spilled batches, held batches.
+        self._reading: list[Any] = []
+        self._spilled: Extents | None = None
+        self._next_spilled = 0
+        self._batches: deque[tuple[list[Any], int]] = deque()
+        self.extend(records)
+
+    @classmethod
+    def in_file(cls, file: SpillFile) -> "DataPartition":
+        """An empty partition that spills to `file`."""
+        partition = cls()
+        partition._file = file
+        return partition
+
+    def __len__(self) -> int:
+        """All the records that were added, read or not."""
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"DataPartition(tag={self.tag!r}, cursor={self.cursor}, length={len(self)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DataPartition, (list(chain.from_iterable(self.batches())), self.tag)
+
+    @property
+    def cursor(self) -> int:
+        """The position of the first record that has not been read."""
+        return self._loaded - len(self._reading)
+
+    def append(self, record: Any) -> None:
+        self._add([record], kernel.weigh(record))
+
+    def extend(self, records: Iterable[Any]) -> None:
+        source = iter(records)
+        while (taken := kernel.take(source, BATCH))[0]:
+            self._add(*taken)
+
+    def has_next(self) -> bool:
+        return self.cursor < self._length
+
+    def __iter__(self) -> "DataPartition":
+        return self
+
+    def __next__(self) -> Any:
+        if not self._reading:
+            self._reading = self._next_batch()[::-1]
+            if not self._reading:
+                raise StopIteration
+        return self._reading.pop()
+
+    def serialize(self) -> None:
+        """Moves the waiting records to disk. If the write fails, they are still in memory."""
+        while self._batches:
+            if self._spilled is None:
+                self._spilled = Extents(self._file or _shared_file())
+            batch, weight = self._batches[0]
+            self._spilled.append(batch, weight)
+            self._batches.popleft()
+            self.held -= weight
+
+    def deserialize(self) -> "DataPartition":
+        """Brings the unread records back to memory. Reading does so by itself, batch by batch."""
+        loaded = [(batch, sum(map(kernel.weigh, batch))) for batch in self._unread_spilled()]
+        self._batches.extendleft(reversed(loaded))
+        self._spilled, self._next_spilled = None, 0
+        self.held += sum(weight for _, weight in loaded)
+        self._manager.grew(self, 0)
+        return self
+
+    def _add(self, batch: list[Any], weight: int) -> None:
+        self._length += len(batch)
+        self.held += weight
+        self.weight += weight
+        if self._batches and self._batches[-1][1] + weight <= BATCH:
+            last, last_weight = self._batches[-1]
+            last += batch
+            self._batches[-1] = last, last_weight + weight
+        else:
+            self._batches.append((batch, weight))
+        self.heaviest = max(self.heaviest, self._batches[-1][1])
+        self._manager.grew(self, weight)
+
+    def _next_batch(self) -> list[Any]:
+        batch: list[Any] = []
+        if self._spilled is not None:
+            batch = self._spilled[self._next_spilled][0]
+            self._next_spilled += 1
+            if self._next_spilled == len(self._spilled):
+                self._spilled, self._next_spilled = None, 0
+        elif self._batches:
+            batch, weight = self._batches.popleft()
+            self.held -= weight
+        self._loaded += len(batch)
+        return batch
+
+    def drain(self) -> Iterator[Any]:
+        """Reads all the rest at C speed. The cursor moves a batch at a time."""
+        reading, self._reading = self._reading[::-1], []
+        return chain(reading, chain.from_iterable(iter(self._next_batch, [])))
+
+    def batches(self) -> Iterator[list[Any]]:
+        """The records that are unread now, without moving the cursor."""
+        held = [batch for batch, _ in self._batches]
+        return chain([self._reading[::-1]], self._unread_spilled(), held)
+
+    def _unread_spilled(self) -> Iterator[list[Any]]:
+        if (spilled := self._spilled) is None:
+            return iter(())
+        return (spilled[index][0] for index in range(self._next_spilled, len(spilled)))

@@ -1,0 +1,367 @@
+"""@interruptible: runs an ordinary function of an iterator as an ITask."""
+
+import functools
+import inspect
+import uuid
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack
+from dataclasses import dataclass
+from operator import itemgetter
+from types import MethodType
+from typing import Any, Literal, overload
+
+from spark_itask import calls, contracts, kernel, replay
+from spark_itask.buckets import by_hash
+from spark_itask.errors import brief
+from spark_itask.scale_loop import Boundary, ScaleLoop, Slice
+from spark_itask.spark import Courier
+from spark_itask.task import current_task
+from zc_serializer.requirement import guarded
+
+Selector = Callable[[Any], Any] | str | Sequence[str]
+"""A function of a record, or the names of columns."""
+
+_worker_values: dict[str, Any] = {}
+_worker_exits = ExitStack()
+
+
+@dataclass(frozen=True)
+class Options:
+    merge: Callable[[Any, Any], Any] | None
+    combine: Callable[[Any, Any], Any] | None
+    sorted_by: Selector | None
+    reverse: bool
+    key: Selector | None
+    boundary: Selector | None
+    setup: Callable[[], Any] | None
+    setup_scope: str
+    indexed: bool
+    replay: bool
+
+    def __post_init__(self) -> None:
+        for name in ("merge", "combine", "setup"):
+            if self._has(name) and not callable(getattr(self, name)):
+                raise TypeError(f"{name}= takes a function, not {brief(getattr(self, name))}.")
+        for name in ("sorted_by", "key", "boundary"):
+            value = getattr(self, name)
+            if not (value is None or callable(value) or _columns(value)):
+                raise TypeError(f"{name}= takes a function or column names, not {brief(value)}.")
+        for name in ("reverse", "indexed", "replay"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name}= takes True or False, not {brief(getattr(self, name))}.")
+        for (one, other), why in _CONFLICTS.items():
+            if self._has(one) and self._has(other):
+                raise ValueError(f"{one}= and {other}= do not go together: {why}.")
+        if self.reverse and not self._has("sorted_by"):
+            raise ValueError("reverse=True needs sorted_by=, whose order it reverses.")
+        if self.setup_scope not in ("task", "worker"):
+            raise ValueError(f'setup_scope= takes "task" or "worker", not {self.setup_scope!r}.')
+        if self.setup_scope == "worker" and not self._has("setup"):
+            raise ValueError('setup_scope="worker" needs setup=.')
+
+    def _has(self, name: str) -> bool:
+        return getattr(self, name) is not None
+
+
+_ONE_WAY = "the outputs of several calls can be put together in only one way"
+_REORDERS = "key= changes the order of the input, which the other relies on"
+_CONFLICTS = {
+    ("merge", "combine"): _ONE_WAY,
+    ("merge", "sorted_by"): _ONE_WAY,
+    ("combine", "sorted_by"): _ONE_WAY,
+    ("key", "merge"): _REORDERS,
+    ("key", "combine"): _REORDERS,
+    ("key", "boundary"): _REORDERS,
+}
+
+
+def _columns(selector: Any) -> list[str]:
+    names = [selector] if isinstance(selector, str) else selector
+    named = isinstance(names, (list, tuple)) and all(isinstance(name, str) for name in names)
+    return list(names) if named else []
+
+
+def _getter(selector: Any) -> Any:
+    """Column names select the fields of a Row or a dict too."""
+    return selector if callable(selector) else itemgetter(*_columns(selector))
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name: str = getattr(function, "__qualname__", type(function).__qualname__)
+    name = name.rpartition("<locals>.")[2]
+    if name == "<lambda>":
+        return f"<lambda at line {function.__code__.co_firstlineno}>"
+    return name
+
+
+class _Several:
+    """What a function returns that gave a value, and not records, from each of several calls."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<{self._name} was called on several slices; yield its result and use combine=>"
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError(f"{self._name} must return an iterable or yield its records.")
+
+
+class Interruptible:
+    """A decorated function. Pickling it picks up the application's settings and counters."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, identity: str) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"@interruptible takes a function, not {brief(function)}. Options go by name, as "
+                "in @interruptible(merge=operator.add)."
+            )
+        self._function, self._options, self._identity = function, options, identity
+        self._name = self.__name__ = self.__qualname__ = _name_of(function)
+        functools.update_wrapper(self, function, updated=())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return guarded(_rebuild, Courier(), self._function, self._options, self._identity)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<interruptible {self._name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not current_task().settings.enabled:
+            return self.plain(*args, **kwargs)
+        return _Run(self, args, kwargs, interruptible=True).start()
+
+    def plain(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the function once, on the whole partition."""
+        if self._options.setup is None:
+            return self._function(*args, **kwargs)
+        return _Run(self, args, kwargs, interruptible=False).start()
+
+
+def _rebuild(courier: Courier, *arguments: Any) -> Interruptible:
+    return Interruptible(*arguments)
+
+
+class _Run:
+    """One partition's way through a decorated function."""
+
+    def __init__(
+        self,
+        decorated: Interruptible,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        interruptible: bool,
+    ) -> None:
+        self._decorated, self._options = decorated, decorated._options
+        self._args, self._kwargs = list(args), kwargs
+        self.loop = ScaleLoop(decorated._name) if interruptible else None
+        self._values: list[Any] = []
+
+    def start(self) -> Any:
+        outflow = kernel.Outflow(self._outputs(), self.loop)
+        # Anything but a generator does its work when it is called, and may return nothing.
+        if inspect.isgeneratorfunction(self._decorated._function) or outflow.prime():
+            return outflow
+        if len(self._values) > 1:
+            return _Several(self._decorated._name)
+        return self._values[0] if self._values else None
+
+    def _outputs(self) -> Generator[Iterable[Any], None, None]:
+        with ExitStack() as exits:
+            if self.loop is None:
+                extra = self._set_up(exits)
+                yield from self._iterables(
+                    iter([self._decorated._function(*self._args, *extra, **self._kwargs)])
+                )
+                return
+            at = self._find_records()
+            records, self._args[at] = self._args[at], None
+            loop = exits.enter_context(self.loop)
+            loop.subject = lambda: "the value of setup="
+            function, before = self._decorated._function, self._args[:at]
+            after, kwargs = [*self._args[at + 1 :], *self._set_up(exits)], self._kwargs
+            loop.subject = None
+            if self._options.setup:
+                loop.admit()
+
+            def call_function(records: Iterator[Any]) -> Any:
+                return function(*before, records, *after, **kwargs)
+
+            yield from self._under_contract(loop, call_function, records)
+
+    def _under_contract(
+        self, loop: ScaleLoop, call: calls.Call, records: Iterable[Any]
+    ) -> contracts.Outputs:
+        options, key, boundary, order = self._options, None, None, None
+        if loop.task.tabular:
+            from spark_itask import frames
+
+            key, boundary, order = frames.selectors(
+                *map(self._column_names, ("key", "boundary", "sorted_by")), options.reverse
+            )
+            records = frames.in_pieces(loop, records, boundary)
+        else:
+            if options.key is not None:
+                key = calls.Key(by_hash(_getter(options.key)), _getter(options.key))
+            if options.boundary is not None:
+                boundary = Boundary(_getter(options.boundary), _getter(options.boundary))
+            if options.sorted_by is not None:
+                order = contracts.Order.of_records(_getter(options.sorted_by), options.reverse)
+        divide = replay if options.replay else calls
+        outputs = self._iterables(
+            divide.keyed(loop, call, records, key)
+            if key
+            else divide.consecutive(loop, call, records, boundary)
+        )
+        if options.merge is not None:
+            return contracts.merged(loop, outputs, options.merge)
+        if options.combine is not None:
+            return contracts.combined(loop, outputs, options.combine)
+        return contracts.in_order(loop, outputs, order) if order else outputs
+
+    def _column_names(self, option: str) -> list[str]:
+        selector = getattr(self._options, option)
+        if callable(selector):
+            raise TypeError(
+                f"{self._decorated._name} runs on a DataFrame, where {option}= takes column "
+                'names, such as "user" or ["user", "day"], and not a function.'
+            )
+        return _columns(selector)
+
+    def _iterables(self, results: Iterator[Any]) -> contracts.Outputs:
+        """Leaves out the results that are not records, which foreachPartition ignores."""
+        options, gave_records = self._options, False
+        needs_records = bool(options.merge or options.combine or options.sorted_by)
+        for result in results:
+            if isinstance(result, Iterable) or hasattr(result, "__getitem__"):
+                gave_records = True
+                holder = [result]
+                del result
+                yield holder.pop()
+            elif result is not None:
+                self._values[1:] = [result]
+            if self._values and (gave_records or needs_records):
+                raise TypeError(
+                    f"{self._decorated._name} must return an iterable or yield its records, but "
+                    f"it returned {brief(self._values[-1])}."
+                )
+
+    def _find_records(self) -> int:
+        """Which argument is the partition. A partial or a method may put others around it."""
+        candidates = [
+            at
+            for at, value in enumerate(self._args)
+            if isinstance(value, Iterable) and not isinstance(value, (str, bytes))
+        ]
+        for unlikely in (
+            lambda v: not isinstance(v, Iterator),
+            lambda v: isinstance(v, (Mapping, Set)),
+        ):
+            if likely := [at for at in candidates if not unlikely(self._args[at])]:
+                candidates = likely
+        name = self._decorated._name
+        if len(candidates) != 1:
+            raise TypeError(
+                f"{name} needs its records as one positional argument, and as the only iterator "
+                "among them. Pass iter(records), and pass other iterators by keyword. For "
+                "mapPartitionsWithIndex, use indexed=True."
+            )
+        if self._options.indexed and candidates[0] == 0:
+            raise TypeError(
+                f"{name} has indexed=True, so it takes (index, records). Use it with "
+                "mapPartitionsWithIndex."
+            )
+        return candidates[0]
+
+    def _set_up(self, exits: ExitStack) -> list[Any]:
+        setup, identity = self._options.setup, self._decorated._identity
+        if setup is None:
+            return []
+        if self._options.setup_scope == "task":
+            return [_entered(setup(), exits)]
+        if identity not in _worker_values:
+            _worker_values[identity] = _entered(setup(), _worker_exits)
+        return [_worker_values[identity]]
+
+
+def _entered(value: Any, exits: ExitStack) -> Any:
+    """A context manager cannot swallow an error here: the task would end with a short result."""
+    if not hasattr(type(value), "__enter__") or not hasattr(type(value), "__exit__"):
+        return value
+    entered = value.__enter__()
+    exits.push(lambda *error: bool(value.__exit__(*error)) and False)
+    return value if entered is None else entered
+
+
+def current_slice() -> Slice:
+    """Which part of the partition the running call has. Outside an ITask, the whole of it."""
+    loop: ScaleLoop | None = kernel.current_owner()
+    return loop.slice if loop else Slice()
+
+
+@overload
+def interruptible(function: Callable[..., Any], /, **options: Any) -> Interruptible: ...
+
+
+@overload
+def interruptible(
+    *,
+    merge: Callable[[Any, Any], Any] | None = None,
+    combine: Callable[[Any, Any], Any] | None = None,
+    sorted_by: Selector | None = None,
+    reverse: bool = False,
+    key: Selector | None = None,
+    boundary: Selector | None = None,
+    setup: Callable[[], Any] | None = None,
+    setup_scope: Literal["task", "worker"] = "task",
+    indexed: bool = False,
+    replay: bool = False,
+) -> Callable[[Callable[..., Any]], Interruptible]: ...
+
+
+def interruptible(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    merge: Callable[[Any, Any], Any] | None = None,
+    combine: Callable[[Any, Any], Any] | None = None,
+    sorted_by: Selector | None = None,
+    reverse: bool = False,
+    key: Selector | None = None,
+    boundary: Selector | None = None,
+    setup: Callable[[], Any] | None = None,
+    setup_scope: Literal["task", "worker"] = "task",
+    indexed: bool = False,
+    replay: bool = False,
+) -> Any:
+    """Lets a partition function survive memory pressure, by calling it on slices of its input.
+
+    With no option you promise that it may be called on consecutive slices, and their outputs
+    follow one another. Large partitions are cut even when memory is plentiful. `check` tests a
+    promise on a sample.
+
+    merge: outputs are (key, value) pairs, and this associative function merges a key's values.
+    combine: each call yields one summary, and this associative function joins two.
+    sorted_by: outputs come sorted by this key, descending with `reverse`.
+    key: records with different keys don't affect each other. One call gets all those of a key.
+    boundary: neighbours with the same value belong together. Cuts fall only where it changes.
+    setup: runs once a task, or once a worker with setup_scope="worker". Its value is the
+        function's last argument. A task's context manager is exited when the task ends.
+    indexed: the function takes (index, iterator), for mapPartitionsWithIndex.
+    replay: the function has no side effects, so a call may be aborted and run on less input.
+
+    On DataFrames, `sorted_by`, `key` and `boundary` take column names.
+    """
+    options = Options(
+        merge, combine, sorted_by, reverse, key, boundary, setup, setup_scope, indexed, replay
+    )
+
+    def decorate(function: Callable[..., Any]) -> Interruptible:
+        return Interruptible(function, options, uuid.uuid4().hex)
+
+    return decorate if function is None else decorate(function)

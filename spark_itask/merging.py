@@ -1,0 +1,94 @@
+"""The merge= contract: one pair a key, in order of first appearance, however much is spilled."""
+
+from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
+from typing import Any
+
+from spark_itask import kernel
+from spark_itask.buckets import Bucket, Buckets, by_hash
+from spark_itask.errors import BrokenPromiseError, brief
+from spark_itask.ledger import Rank
+from spark_itask.scale_loop import ScaleLoop
+from spark_itask.sorted_runs import SortedRuns, by_key
+from spark_itask.spill_file import BATCH
+
+DICT_ITEMS: type = type({}.items())
+
+
+class MergeTable:
+    """The intermediate results of one task: a dict in front of hash buckets on disk."""
+
+    def __init__(self, loop: ScaleLoop, merge: Callable[[Any, Any], Any]) -> None:
+        self.held = 0
+        self._loop, self._merge = loop, merge
+        self._table: dict[Any, Any] = {}
+        self._buckets: Buckets | None = None
+
+    def update(self, output: Iterable[Any]) -> None:
+        manager = self._loop.runtime.manager
+        if type(output) is DICT_ITEMS and kernel.weigh(output) > manager.allowance:
+            # Its keys are distinct and it would fill the table, so folding it gains nothing.
+            self.serialize()
+            self._spill(output)
+            return
+        source = iter(output)
+        while pairs := kernel.take(source, BATCH)[0]:
+            folded, weight, _ = kernel.fold(self._table, pairs, self._merge)
+            if folded < len(pairs):
+                raise BrokenPromiseError(
+                    f"{self._loop.name} has merge=, so it must give (key, value) pairs, but it "
+                    f"gave {brief(pairs[folded])}. For a dict, return its .items()."
+                )
+            self.held += weight
+            manager.grew(self, weight)
+
+    def serialize(self) -> None:
+        table, self._table, self.held = self._table, {}, 0
+        if table:
+            self._spill(table.items())
+
+    def _spill(self, pairs: Iterable[Any]) -> None:
+        self._buckets = self._buckets or Buckets(self._loop, by_hash(None))
+        self._buckets.extend(pairs)
+
+    def merged(self) -> Iterator[tuple[Any, Any]]:
+        self._loop.runtime.manager.forget(self)
+        if self._buckets is None:
+            return iter(self._table.items())
+        self.serialize()
+        self._loop.rank = Rank.MERGER
+        runs = SortedRuns(self._loop, by_key(itemgetter(0)))
+        waiting = self._buckets.finish()
+        while waiting:
+            self._loop.admit()
+            bucket = waiting.pop()
+            if not self._merge_bucket(bucket, runs):
+                waiting += self._buckets.split(bucket, self._loop.room // 4)
+        self._loop.subject = None
+        return map(itemgetter(1, 2), runs.merged())
+
+    def _merge_bucket(self, bucket: Bucket, runs: SortedRuns) -> bool:
+        """Adds the bucket's merged pairs as a run by first position, unless they do not fit."""
+        loop = self._loop
+        loop.subject = lambda: _name_heaviest(table, firsts)
+        table: dict[Any, Any] = {}
+        firsts, weight = bytearray(), 0
+        for pairs, positions in bucket.batches:
+            _, added, new = kernel.fold(table, pairs, self._merge, positions)
+            firsts += new
+            weight += added
+            if len(table) == 1 or not bucket.divisible:
+                loop.insist()
+            elif weight > loop.room or loop.pressed():
+                return False
+        runs.add(zip(memoryview(firsts).cast("q"), table, table.values(), strict=True))
+        loop.subject = None
+        return True
+
+
+def _name_heaviest(table: dict[Any, Any], firsts: bytearray) -> str:
+    if not table:
+        return "a merged value"
+    index, key = max(enumerate(table), key=lambda entry: kernel.weigh(table[entry[1]]))
+    position = int.from_bytes(firsts[8 * index : 8 * index + 8], "little")
+    return f"the merged value of the key {brief(key)}, at position {position} of the spilled pairs,"

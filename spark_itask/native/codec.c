@@ -1,0 +1,277 @@
+/* Spills batches of built-in values several times faster than pickle, which takes all the rest.
+ * The bytes are only ever read by the process that wrote them, after their checksum. */
+#include "itask.h"
+
+enum { NONE, FALSE, TRUE, INT32, INT64, FLOAT, ASCII, TEXT, BYTES, TUPLE, LIST, DICT };
+enum { DEPTH = 8, SHARED = 16, LONG_LENGTH = 255 };
+enum { DONE = 0, FAILED = -1, UNSUPPORTED = 1 };
+
+typedef struct {
+    PyObject *bytes;
+    char *at, *end;
+    PyObject *shared[SHARED]; /* this record's mutable containers that have other references */
+    int sharing;
+} Writer;
+
+static __attribute__((noinline)) int grow(Writer *writer, Py_ssize_t more)
+{
+    Py_ssize_t used = writer->at - PyBytes_AS_STRING(writer->bytes);
+    Py_ssize_t size = used + more + (used < 1 << 20 ? used : used / 8) + 64;
+    if (_PyBytes_Resize(&writer->bytes, size))
+        return FAILED;
+    writer->at = PyBytes_AS_STRING(writer->bytes) + used;
+    writer->end = PyBytes_AS_STRING(writer->bytes) + size;
+    return DONE;
+}
+
+/* Writes a tag, a length unless it is negative, and `size` bytes. */
+static inline int put(Writer *writer, char tag, Py_ssize_t length, const void *data, size_t size)
+{
+    if ((size_t)(writer->end - writer->at) < size + 10 && grow(writer, size + 10))
+        return FAILED;
+    char *at = writer->at;
+    *at++ = tag;
+    if (length >= 0)
+        *at++ = (char)(length < LONG_LENGTH ? length : LONG_LENGTH);
+    if (length >= LONG_LENGTH) {
+        memcpy(at, &length, sizeof length);
+        at += sizeof length;
+    }
+    if (size)
+        memcpy(at, data, size);
+    writer->at = at + size;
+    return DONE;
+}
+
+/* Pickle keeps one list that a record holds twice as one list, so such records are left to it. */
+static int seen_before(Writer *writer, PyObject *container)
+{
+    if (Py_REFCNT(container) == 1)
+        return 0;
+    for (int i = 0; i < writer->sharing; i++)
+        if (writer->shared[i] == container)
+            return 1;
+    if (writer->sharing == SHARED)
+        return 1;
+    writer->shared[writer->sharing++] = container;
+    return 0;
+}
+
+static int write_value(Writer *writer, PyObject *value, int depth);
+
+static int write_container(Writer *writer, PyObject *value, int depth)
+{
+    int status;
+    if (depth > DEPTH || (!PyTuple_CheckExact(value) && seen_before(writer, value)))
+        return UNSUPPORTED;
+    if (PyDict_CheckExact(value)) {
+        PyObject *key, *item;
+        status = put(writer, DICT, PyDict_GET_SIZE(value), NULL, 0);
+        for (Py_ssize_t at = 0; !status && PyDict_Next(value, &at, &key, &item);)
+            if (!(status = write_value(writer, key, depth + 1)))
+                status = write_value(writer, item, depth + 1);
+        return status;
+    }
+    status = put(writer, PyTuple_CheckExact(value) ? TUPLE : LIST, Py_SIZE(value), NULL, 0);
+    PyObject **items = PySequence_Fast_ITEMS(value);
+    for (Py_ssize_t i = 0; !status && i < Py_SIZE(value); i++)
+        status = write_value(writer, items[i], depth + 1);
+    return status;
+}
+
+static int write_value(Writer *writer, PyObject *value, int depth)
+{
+    if (PyUnicode_CheckExact(value)) {
+        Py_ssize_t length = PyUnicode_GET_LENGTH(value);
+        if (PyUnicode_IS_ASCII(value))
+            return put(writer, ASCII, length, PyUnicode_DATA(value), length);
+        if (!PyUnicode_IS_COMPACT(value))
+            return UNSUPPORTED;
+        int kind = PyUnicode_KIND(value);
+        if (put(writer, TEXT, -1, NULL, 0))
+            return FAILED;
+        return put(writer, (char)kind, length, PyUnicode_DATA(value), length * kind);
+    }
+    if (PyLong_CheckExact(value)) {
+        int overflow;
+        int64_t wide = PyLong_AsLongLongAndOverflow(value, &overflow);
+        int32_t narrow = (int32_t)wide;
+        if (overflow)
+            return UNSUPPORTED;
+        return narrow == wide ? put(writer, INT32, -1, &narrow, 4) : put(writer, INT64, -1, &wide, 8);
+    }
+    if (PyTuple_CheckExact(value) || PyList_CheckExact(value) || PyDict_CheckExact(value))
+        return write_container(writer, value, depth);
+    if (PyFloat_CheckExact(value)) {
+        double number = PyFloat_AS_DOUBLE(value);
+        return put(writer, FLOAT, -1, &number, 8);
+    }
+    if (PyBytes_CheckExact(value))
+        return put(writer, BYTES, Py_SIZE(value), PyBytes_AS_STRING(value), Py_SIZE(value));
+    if (value == Py_None || PyBool_Check(value))
+        return put(writer, value == Py_None ? NONE : value == Py_True ? TRUE : FALSE, -1, NULL, 0);
+    return UNSUPPORTED;
+}
+
+static PyObject *pack(PyObject *module, PyObject *batch)
+{
+    if (!PyList_Check(batch))
+        return PyErr_Format(PyExc_TypeError, "pack() needs a list");
+    Py_ssize_t count = PyList_GET_SIZE(batch), size = 64 + 32 * count;
+    Writer writer = {.bytes = PyBytes_FromStringAndSize(NULL, size)};
+    if (!writer.bytes)
+        return NULL;
+    writer.at = PyBytes_AS_STRING(writer.bytes);
+    writer.end = writer.at + size;
+    int status = put(&writer, LIST, count, NULL, 0);
+    for (Py_ssize_t i = 0; !status && i < count; i++) {
+        if (i + 8 < count)
+            __builtin_prefetch(PyList_GET_ITEM(batch, i + 8));
+        writer.sharing = 0;
+        status = write_value(&writer, PyList_GET_ITEM(batch, i), 0);
+    }
+    if (status) {
+        Py_XDECREF(writer.bytes);
+        return status == FAILED ? NULL : Py_NewRef(Py_None);
+    }
+    _PyBytes_Resize(&writer.bytes, writer.at - PyBytes_AS_STRING(writer.bytes));
+    return writer.bytes;
+}
+
+typedef struct {
+    const char *at, *end;
+} Reader;
+
+static PyObject *malformed(void)
+{
+    return PyErr_Format(PyExc_ValueError, "these bytes did not come from pack()");
+}
+
+static inline int get(Reader *reader, void *into, size_t size)
+{
+    if ((size_t)(reader->end - reader->at) < size)
+        return 0;
+    memcpy(into, reader->at, size);
+    reader->at += size;
+    return 1;
+}
+
+/* A length whose items, of `unit` bytes or more each, fit in what is left; or -1. */
+static inline Py_ssize_t get_length(Reader *reader, int unit)
+{
+    unsigned char first;
+    if (!get(reader, &first, 1))
+        return -1;
+    Py_ssize_t length = first;
+    if (first == LONG_LENGTH && !get(reader, &length, sizeof length))
+        return -1;
+    return length >= 0 && length <= (reader->end - reader->at) / unit ? length : -1;
+}
+
+static PyObject *read_value(Reader *reader, int depth);
+
+static PyObject *read_sequence(Reader *reader, int tag, Py_ssize_t length, int depth)
+{
+    PyObject *sequence = tag == TUPLE ? PyTuple_New(length) : PyList_New(length);
+    int atomic = tag == TUPLE && length;
+    for (Py_ssize_t i = 0; sequence && i < length; i++) {
+        PyObject *item = read_value(reader, depth + 1);
+        if (!item) {
+            Py_DECREF(sequence);
+            return NULL;
+        }
+        PySequence_Fast_ITEMS(sequence)[i] = item;
+        if (PyType_IS_GC(Py_TYPE(item)))
+            atomic = atomic && PyTuple_CheckExact(item) && !PyObject_GC_IsTracked(item);
+    }
+    /* As the collector would on its first visit. */
+    if (sequence && atomic)
+        PyObject_GC_UnTrack(sequence);
+    return sequence;
+}
+
+static PyObject *read_dict(Reader *reader, Py_ssize_t length, int depth)
+{
+    PyObject *dict = PyDict_New();
+    while (dict && length--) {
+        PyObject *key = read_value(reader, depth + 1);
+        PyObject *item = key ? read_value(reader, depth + 1) : NULL;
+        if (!item || PyDict_SetItem(dict, key, item))
+            Py_CLEAR(dict);
+        Py_XDECREF(key);
+        Py_XDECREF(item);
+    }
+    return dict;
+}
+
+static PyObject *read_text(Reader *reader, int kind, Py_UCS4 widest)
+{
+    Py_ssize_t length = get_length(reader, kind);
+    if (length < 0)
+        return malformed();
+    PyObject *text = PyUnicode_New(length, widest);
+    if (text)
+        get(reader, PyUnicode_DATA(text), length * kind);
+    return text;
+}
+
+static PyObject *read_value(Reader *reader, int depth)
+{
+    char tag, kind;
+    int32_t narrow;
+    int64_t wide;
+    double number;
+    if (depth > DEPTH + 2 || !get(reader, &tag, 1))
+        return malformed();
+    switch (tag) {
+    case NONE:
+        Py_RETURN_NONE;
+    case FALSE:
+    case TRUE:
+        return PyBool_FromLong(tag == TRUE);
+    case INT32:
+        return get(reader, &narrow, 4) ? PyLong_FromLong(narrow) : malformed();
+    case INT64:
+        return get(reader, &wide, 8) ? PyLong_FromLongLong(wide) : malformed();
+    case FLOAT:
+        return get(reader, &number, 8) ? PyFloat_FromDouble(number) : malformed();
+    case ASCII:
+        return read_text(reader, 1, 0x7f);
+    case TEXT:
+        if (!get(reader, &kind, 1) || (kind != 1 && kind != 2 && kind != 4))
+            return malformed();
+        return read_text(reader, kind, kind == 1 ? 0xff : kind == 2 ? 0xffff : 0x10ffff);
+    }
+    Py_ssize_t length = get_length(reader, 1);
+    if (length < 0)
+        return malformed();
+    if (tag == BYTES) {
+        reader->at += length;
+        return PyBytes_FromStringAndSize(reader->at - length, length);
+    }
+    if (tag == TUPLE || tag == LIST)
+        return read_sequence(reader, tag, length, depth);
+    return tag == DICT ? read_dict(reader, length, depth) : malformed();
+}
+
+static PyObject *unpack(PyObject *module, PyObject *data)
+{
+    Py_buffer view;
+    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE))
+        return NULL;
+    Reader reader = {view.buf, (const char *)view.buf + view.len};
+    int collecting = PyGC_Disable(); /* none of these objects is garbage */
+    PyObject *batch = read_value(&reader, 0);
+    if (collecting)
+        PyGC_Enable();
+    PyBuffer_Release(&view);
+    return batch;
+}
+
+static PyMethodDef functions[] = {
+    {"pack", pack, METH_O, NULL},
+    {"unpack", unpack, METH_O, NULL},
+    {0},
+};
+
+int codec_init(PyObject *module) { return PyModule_AddFunctions(module, functions); }

@@ -1,0 +1,25 @@
+#include "itask.h"
+
+void itask_disarm_stop_iteration(void)
+{
+    if (!PyErr_ExceptionMatches(PyExc_StopIteration))
+        return;
+    PyErr_SetString(PyExc_RuntimeError, "a key function or a comparison raised StopIteration");
+}
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "spark_itask._native",
+    .m_doc = "The per-record loops of the ITask runtime.",
+    .m_size = -1,
+};
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (sampler_init(module) || weight_init(module) || gate_init(module) ||
+                   outflow_init(module) || order_init(module) || hashing_init(module) ||
+                   codec_init(module) || (operators_init && operators_init(module))))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,127 @@
+"""The scheduler: shares one budget among an executor's workers, and parks and resumes tasks."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from spark_itask.ledger import Ledger, Rank, Row, State
+from spark_itask.limits import Limit, shared_limit
+from spark_itask.task import Task
+from zc_serializer.settings import spell
+
+USABLE = 0.9
+"""The rest of the budget is for what no row counts: the daemon, and code mapped from files."""
+STALL = 10.0
+POLL = 0.05
+LOG_EVERY = 10.0
+LIMIT_LIFE = 0.25
+
+
+@dataclass(frozen=True)
+class Decision:
+    run: bool
+    headroom: int
+    """What the worker may hold above its base."""
+
+
+def decide(own: Row, others: Sequence[Row], budget: int, now: float) -> Decision:
+    """Admits task attempts in order of rank and age while their needs fit, and shares the rest."""
+    rows = [own, *others]
+    attempts: dict[int, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: (row.rank, row.began, row.attempt)):
+        if row.state != State.IDLE:
+            attempts.setdefault(row.attempt, []).append(row)
+    free = budget - sum(row.base for row in rows)
+    admitted: list[Row] = []
+    for chain in attempts.values():
+        need = sum(row.need for row in chain)
+        # Resuming takes more than staying, or a task would be parked and resumed in turn.
+        margin = need // 4 if all(row.state == State.PARKED for row in chain) else 0
+        if not admitted or chain[0].rank == Rank.BARRIER or need + margin <= free:
+            admitted += chain
+            free -= need
+    share = own.need + free // max(len(admitted), 1)
+    unclaimed = budget - own.base - sum(max(row.claim, row.resident) for row in others)
+    headroom = max(min(share, unclaimed), 0)
+
+    rivals = [row for row in others if row.state == State.RUNNING and row.attempt != own.attempt]
+    if own.rank == Rank.BARRIER:
+        return Decision(True, headroom)
+    if rivals and all(now - row.progressed > STALL for row in rivals):
+        return Decision(True, headroom)
+    is_admitted = any(row is own for row in admitted)
+    return Decision(is_admitted and (not rivals or headroom >= own.need // 2), headroom)
+
+
+class Scheduler:
+    """One worker's side of it. There is no central process: all decide alike from the ledger."""
+
+    def __init__(self, shared: bool) -> None:
+        self.row = Row()
+        self.limit = Limit(0, "")
+        self._shared = shared
+        self._task = Task()
+        self._ledger: Ledger | None = None
+        self._directory = ""
+        self._limit_read = 0.0
+
+    def enter(self, task: Task) -> None:
+        self._task, self._limit_read = task, 0.0
+        attempt = os.getpid() if task.attempt is None else task.attempt
+        self.row = Row(attempt, State.RUNNING, began=time.monotonic())
+        if self._shared and task.attempt is not None and self._directory != task.directories[0]:
+            if self._ledger:
+                self._ledger.close()
+            self._ledger, self._directory = None, task.directories[0]
+            try:
+                self._ledger = Ledger(self._directory)
+            except OSError as error:
+                task.log(
+                    f"cannot share the budget through {self._directory} ({error.strerror}), so "
+                    "this worker counts only its own memory."
+                )
+
+    def leave(self, resident: int) -> None:
+        self.row = Row(resident=resident, base=resident)
+        with self._others():
+            pass
+
+    def consult(self, claim: Callable[[Decision], int]) -> Decision:
+        """Decides for this worker, and publishes its row with what it then claims."""
+        now = self.row.progressed = time.monotonic()
+        with self._others() as others:
+            if now - self._limit_read > LIMIT_LIFE:
+                held = self.row.resident + sum(row.resident for row in others)
+                self.limit = shared_limit(self._task.settings.memory, self._task.overhead, held)
+                self._limit_read = now
+            self.row.need = max(self.row.need, min(self.limit.bytes // 16, 64 << 20))
+            decision = decide(self.row, others, int(self.limit.bytes * USABLE), now)
+            if decision.run:
+                self.row.state = State.RUNNING
+            self.row.claim = claim(decision)
+        return decision
+
+    def park(self, name: str, claim: Callable[[Decision], int]) -> Decision:
+        """Sleeps until the task may run. Spark cancels a parked task as any other: by a kill."""
+        self.row.state = State.PARKED
+        began, logged = time.monotonic(), 0
+        while not (decision := self.consult(claim)).run:
+            waited = time.monotonic() - began
+            if waited >= 1 + logged * LOG_EVERY:
+                logged += 1
+                self._task.log(
+                    f"{name} in {self._task.label} has been parked for {waited:.0f} s. It waits "
+                    f"for {spell(self.row.need)} of this executor's {self.limit}."
+                )
+            time.sleep(POLL)
+        return decision
+
+    @contextmanager
+    def _others(self) -> Iterator[list[Row]]:
+        if self._ledger is None or self._task.attempt is None:
+            yield []
+        else:
+            with self._ledger.exchange(self.row) as others:
+                yield others

@@ -1,0 +1,65 @@
+"""Sorted runs, and their merge in bounded memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from spark_itask import kernel
+from spark_itask.data_partition import DataPartition
+from spark_itask.ledger import Rank
+from spark_itask.scale_loop import ScaleLoop
+from spark_itask.spill_file import SpillFile
+
+FAN_IN = 256
+Merger = Callable[[tuple[Iterator[Any], ...]], Iterator[Any]]
+
+
+def by_key(key: Callable[[Any], Any] | None, reverse: bool = False) -> Merger:
+    return lambda runs: kernel.Merge(runs, key, reverse)
+
+
+class SortedRuns:
+    """All runs share one file, and a pass of the merge opens one more, whatever their number."""
+
+    def __init__(self, loop: ScaleLoop, merger: Merger) -> None:
+        self._loop, self._merger = loop, merger
+        self._file = SpillFile(loop)
+        self._runs: list[DataPartition] = []
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def add(self, records: Iterable[Any]) -> None:
+        """Adds a run. It stays in memory while the partition manager has room for it."""
+        run = DataPartition.in_file(self._file)
+        run.extend(records)
+        if len(run):
+            self._runs.append(run)
+
+    def merged(self) -> Iterator[Any]:
+        """Every record in order, those of earlier runs first among equals. It empties the runs."""
+        self._loop.rank = Rank.MERGER
+        self._loop.admit()
+        while len(groups := self._groups()) > 1:
+            self._loop.count("merge passes")
+            self._runs, self._file = [], SpillFile(self._loop)
+            for group in groups:
+                self.add(self._merge(group))
+                self._loop.pressed()
+        self._runs, self._file = [], SpillFile(self._loop)
+        return self._merge(groups[0])
+
+    def _merge(self, runs: list[DataPartition]) -> Iterator[Any]:
+        return self._merger(tuple(run.drain() for run in runs))
+
+    def _groups(self) -> list[list[DataPartition]]:
+        """Neighbouring runs, as many as can have a batch each in memory, and at least two."""
+        fan_in = 4 if self._loop.forced else FAN_IN
+        groups: list[list[DataPartition]] = [[]]
+        weight = 0
+        for run in self._runs:
+            weight += run.heaviest
+            if len(groups[-1]) >= (2 if weight > self._loop.room * 2 // 3 else fan_in):
+                groups.append([])
+                weight = run.heaviest
+            groups[-1].append(run)
+        return groups

@@ -1,0 +1,159 @@
+"""A spill file: batches of records on local disk, for this process to read back."""
+
+import io
+import os
+import pickle
+import random
+import struct
+import sys
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+import xxhash
+
+from spark_itask import kernel
+from spark_itask.errors import SpillError
+from spark_itask.runtime import runtime
+from spark_itask.scale_loop import ScaleLoop
+from spark_itask.task import current_task
+
+BATCH = 64 << 10
+"""The weight of records that are written, and read back, together."""
+
+_HEADER = struct.Struct("QI?")  # checksum, bytes of positions, whether pickled
+_by_identity: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_choose = random.Random().choice  # the global generator is the user's, and may be seeded
+
+
+def _recall(identity: int) -> Any:
+    return _by_identity[identity]
+
+
+class _Pickler(pickle.Pickler):
+    """Classes and functions stay in memory, so those of a notebook come back as themselves."""
+
+    kept: dict[int, Any]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (type, FunctionType)) and value is not _recall:
+            self.kept[id(value)] = _by_identity[id(value)] = value
+            return _recall, (id(value),)
+        frames = sys.modules.get("spark_itask.frames")
+        return frames.reduce(value) if frames else NotImplemented
+
+
+class SpillFile:
+    """It has no name, so it vanishes with its last reference, or with a killed worker.
+
+    Any number of runs and buckets share one, each with its own `Extents`.
+    """
+
+    def __init__(self, loop: ScaleLoop | None = None) -> None:
+        loops = runtime().loops
+        loop = loop or (loops[-1] if loops else None)
+        self._task = loop.task if loop else current_task()
+        self._name = loop.name if loop else "DataPartition"
+        self.directory = _choose(self._task.directories)
+        self._descriptor = -1
+        self._size = 0
+        self._kept: dict[int, Any] = {}
+
+    def write(self, records: list[Any], weight: int, positions: bytes = b"") -> tuple[int, int]:
+        """Returns the batch's offset and length. A failed write leaves earlier batches intact."""
+        packed = kernel.pack(records)
+        body = self._pickle(records) if packed is None else packed
+        offset, length = self._size, _HEADER.size + len(positions) + len(body)
+        fields = len(positions), packed is None
+        header = _HEADER.pack(_checksum(offset, *fields, positions, body), *fields)
+        counts = self._task.tally.counts[self._name]
+        try:
+            if self._descriptor < 0:
+                self._open()
+                counts["spills"] += 1
+            written = os.pwritev(self._descriptor, (header, positions, body), offset)
+            while written < length:
+                rest = b"".join((header, positions, body))[written:]
+                written += os.pwrite(self._descriptor, rest, offset + written)
+        except OSError as error:
+            raise SpillError(
+                f"{self._name} cannot spill to {self.directory}: {error.strerror}. Free some "
+                "space there, or point spark.local.dir (SPARK_LOCAL_DIRS) at a larger disk."
+            ) from error
+        self._size += length
+        counts["bytes_spilled"] += length
+        self._task.report_spill(weight, length)
+        return offset, length
+
+    def read(self, offset: int, length: int) -> tuple[list[Any], bytes]:
+        """The records and positions of one batch, as new objects."""
+        try:
+            data = os.pread(self._descriptor, length, offset)
+            while len(data) < length and (
+                more := os.pread(self._descriptor, length - len(data), offset + len(data))
+            ):
+                data += more
+        except OSError as error:
+            raise self._damaged(str(error.strerror)) from error
+        if len(data) < length:
+            raise self._damaged("it is shorter than what was written")
+        checksum, listed, pickled = _HEADER.unpack_from(data)
+        positions = data[_HEADER.size : _HEADER.size + listed]
+        body = memoryview(data)[_HEADER.size + listed :]
+        if checksum != _checksum(offset, listed, pickled, positions, body):
+            raise self._damaged("a checksum does not match")
+        return pickle.loads(body) if pickled else kernel.unpack(body), positions
+
+    def _open(self) -> None:
+        with tempfile.TemporaryFile(prefix="itask-", dir=self.directory, buffering=0) as file:
+            self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def _pickle(self, records: list[Any]) -> memoryview:
+        stream = io.BytesIO()
+        pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
+        pickler.kept = self._kept
+        try:
+            pickler.dump(records)
+        except (TypeError, pickle.PicklingError) as error:
+            raise pickle.PicklingError(
+                f"{self._name} must spill records that cannot be pickled: {error}. Turn them "
+                "into plain values first, such as lists in place of generators."
+            ) from error
+        return stream.getbuffer()
+
+    def _damaged(self, how: str) -> SpillError:
+        return SpillError(
+            f"A spill file of {self._name} in {self.directory} is damaged: {how}. Check that "
+            "disk, or point spark.local.dir (SPARK_LOCAL_DIRS) at another."
+        )
+
+
+def _checksum(
+    offset: int, listed: int, pickled: bool, positions: bytes, body: bytes | memoryview
+) -> int:
+    seed = xxhash.xxh3_64_intdigest(positions, offset + 2 * listed + pickled)
+    return xxhash.xxh3_64_intdigest(body, seed)
+
+
+class Extents:
+    """A sequence of batches in a spill file, at 16 bytes of memory each."""
+
+    def __init__(self, file: SpillFile) -> None:
+        self.file = file
+        self._places = array("q")
+
+    def __len__(self) -> int:
+        return len(self._places) // 2
+
+    def __getitem__(self, index: int) -> tuple[list[Any], bytes]:
+        return self.file.read(self._places[2 * index], self._places[2 * index + 1])
+
+    def __iter__(self) -> Iterator[tuple[list[Any], bytes]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def append(self, records: list[Any], weight: int, positions: bytes = b"") -> None:
+        self._places.extend(self.file.write(records, weight, positions))
