@@ -1,8 +1,10 @@
 """Times a job on stock PySpark and on the plugin in one run, and checks that the results agree."""
 
+import argparse
+import inspect
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,3 +47,29 @@ def speedup(stock: Timing, plugin: Timing) -> float:
     if stock.result != plugin.result:
         raise AssertionError(f"stock gave {stock.result!r:.200}, the plugin {plugin.result!r:.200}")
     return stock.seconds / plugin.seconds
+
+
+def main(run: Callable[..., list[dict[str, Any]]], cases: Collection[str]) -> None:
+    """The command line of a benchmark whose `run(scale, only, repeats)` returns rows."""
+    parser = argparse.ArgumentParser(description=inspect.getdoc(inspect.getmodule(run)))
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the input's size")
+    parser.add_argument("--only", nargs="+", choices=list(cases), default=list(cases))
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    show(run(options.scale, options.only, options.repeats))
+
+
+def show(rows: list[dict[str, Any]]) -> None:
+    """Prints rows as a Markdown table."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [[_cell(row.get(name, "")) for name in names] for row in rows]
+    lines = [names, ["---"] * len(names), *cells]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("|", " | ".join(map(str.ljust, line, widths)), "|", flush=True)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}" if abs(value) < 100 else f"{value:,.0f}"
+    return str(value)

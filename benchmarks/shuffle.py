@@ -1,0 +1,175 @@
+"""Whole `partitionBy` jobs on local[2]: stock, both routes, and the floor with nothing shuffled."""
+
+import dataclasses
+import datetime
+import decimal
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+from functools import partial
+from typing import Any, NamedTuple
+
+from pyspark import Row, cloudpickle
+
+import zc_serializer
+from benchmarks import harness
+from spark_itask.application import ZC
+
+Records = Iterator[tuple[Any, Any]]
+MAPS = 4
+ROUTES = {"exchange": ZC, "inline": {**ZC, "spark.zc.route": "inline"}}
+
+
+def pairs(numbers: Iterable[int]) -> Records:
+    return ((f"key{i}", i) for i in numbers)
+
+
+def rows(numbers: Iterable[int]) -> Records:
+    return ((i, (i * 7, i * 0.5, 1.5, f"name{i}", "some text")) for i in numbers)
+
+
+def dicts(numbers: Iterable[int]) -> Records:
+    return ((i, {"name": f"name{i}", "score": i * 0.5, "tags": [i, 2, 3]}) for i in numbers)
+
+
+def arrays(numbers: Iterable[int]) -> Records:
+    import numpy
+
+    return ((i, numpy.full(8192, i, numpy.float64)) for i in numbers)
+
+
+def small_arrays(numbers: Iterable[int]) -> Records:
+    import numpy
+
+    return ((i, numpy.full(8, i, numpy.float64)) for i in numbers)
+
+
+def texts(numbers: Iterable[int]) -> Records:
+    return ((i, f"{i:10}" * 1000) for i in numbers)
+
+
+def table_rows(numbers: Iterable[int]) -> Records:
+    day, now = datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1)
+    for i in numbers:
+        later = datetime.timedelta(i % 999)
+        yield i, Row(day=day + later, at=now + later, price=decimal.Decimal(i), name=f"name{i}")
+
+
+@dataclasses.dataclass
+class Point:
+    x: float
+    y: float
+    label: str
+
+
+def instances(numbers: Iterable[int]) -> Records:
+    return ((i, Point(i * 0.5, 1.5, f"name{i}")) for i in numbers)
+
+
+def reduced(numbers: Iterable[int]) -> Records:
+    return ((i, (Fraction(i, 7), complex(i, 1))) for i in numbers)
+
+
+def closures(numbers: Iterable[int]) -> Records:
+    return ((i, lambda x, i=i: x + i) for i in numbers)
+
+
+def shared(numbers: Iterable[int]) -> Records:
+    table = {str(i): [i] for i in range(2000)}
+    return ((i, table) for i in numbers)
+
+
+def deep(numbers: Iterable[int]) -> Records:
+    for i in numbers:
+        value: list[Any] = []
+        for _ in range(150):
+            value = [value]
+        yield i, value
+
+
+def long_lists(numbers: Iterable[int]) -> Records:
+    return ((i, list(range(i, i + 5000))) for i in numbers)
+
+
+class Case(NamedTuple):
+    make: Callable[[Iterable[int]], Records]
+    records: int
+    reducers: int = 4
+    read: int = 4  # reducers that run
+
+
+CASES = {
+    "pairs": Case(pairs, 8_000_000),
+    "rows": Case(rows, 4_000_000),
+    "dicts": Case(dicts, 2_000_000),
+    "arrays": Case(arrays, 24_000),
+    "fan-out": Case(pairs, 6_000_000, 2000, 2),
+    "small-arrays": Case(small_arrays, 400_000),
+    "texts": Case(texts, 60_000),
+    "table-rows": Case(table_rows, 300_000),
+    "instances": Case(instances, 600_000),
+    "reduced": Case(reduced, 400_000),
+    "closures": Case(closures, 100_000),
+    "shared": Case(shared, 1_000_000),
+    "deep": Case(deep, 30_000),
+    "long-lists": Case(long_lists, 6000),
+    "tiny": Case(pairs, 100),
+}
+
+
+def summary(records: Iterable[tuple[Any, Any]]) -> Iterator[tuple[int, int]]:
+    """Touches every record: a reducer's count, and a sum of its keys' hashes."""
+    count = total = 0
+    for key, _ in records:
+        count += 1
+        total ^= hash(key)
+    yield count, total
+
+
+def source(case: Case, scale: float, sc: Any) -> Any:
+    total = max(int(case.records * scale), MAPS)
+    numbers = [range(part * total // MAPS, (part + 1) * total // MAPS) for part in range(MAPS)]
+    return sc.parallelize(numbers, MAPS).mapPartitions(lambda part: case.make(next(part)))
+
+
+def job(case: Case, scale: float, sc: Any) -> Any:
+    shuffled = source(case, scale, sc).partitionBy(case.reducers)
+    return sc.runJob(shuffled, summary, list(range(case.read)))
+
+
+def floor(case: Case, scale: float, sc: Any) -> Any:
+    """The same two stages and the same work on each record, with nothing to move."""
+    summaries = source(case, scale, sc).mapPartitions(summary).partitionBy(case.read)
+    return summaries.map(operator.itemgetter(0)).sum()
+
+
+def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
+    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
+    table = []
+    for name in only:
+        measure = partial(harness.measure, repeats=15 if name == "tiny" else repeats)
+        work = partial(job, CASES[name], scale)
+        stock = measure(work, observe=shuffled_bytes)
+        row: dict[str, Any] = {"case": name, "stock_s": stock.seconds}
+        for route, conf in ROUTES.items():
+            plugin = measure(
+                work, conf, observe=lambda sc: (zc_serializer.stats(sc), shuffled_bytes(sc))
+            )
+            stats, size = plugin.seen
+            assert getattr(stats, f"{route}_records") >= int(CASES[name].records * scale), stats
+            row |= {f"{route}_s": plugin.seconds, f"{route}_x": harness.speedup(stock, plugin)}
+        row["inline_bytes_x"] = size / stock.seen
+        row["floor_s"] = measure(partial(floor, CASES[name], scale), ZC).seconds
+        table.append(row)
+    return table
+
+
+def shuffled_bytes(sc: Any) -> int:
+    """What Spark wrote to its shuffle files, after compression."""
+    context = sc._jsc.sc()
+    context.listenerBus().waitUntilEmpty()
+    return int(context.statusStore().executorList(True).head().totalShuffleWrite())
+
+
+if __name__ == "__main__":
+    harness.main(run, CASES)

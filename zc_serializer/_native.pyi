@@ -1,0 +1,92 @@
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, final, type_check_only
+
+ADDRESSES: bytes
+"""Where this process has the singletons and types that an image may point to."""
+OPS: str
+"""The names of the program's ops, in order."""
+
+@type_check_only
+class Sender(Protocol):
+    def address(self) -> int:
+        """What the next segment is laid out for, or 0 for the compact form."""
+    def blob(self, reducer: int, value: Any, form: int) -> tuple[bytes, bool] | None:
+        """Stores a large value apart. Gives its reference, and whether the sender now holds the
+        value; None leaves it in the segment."""
+    def classify(self, cls: type) -> tuple[int, Callable[[Any], Any] | None]: ...
+    def pickled(self, value: Any) -> bytes: ...
+    def place(self, result: Any) -> int:
+        """The reducer for a partition function's result that is no small int."""
+    def unpack(self, record: Any) -> tuple[Any, Any]: ...
+
+@type_check_only
+class Receiver(Protocol):
+    def fetch(self, reference: bytes) -> Any: ...
+    def global_of(self, pickled: bytes) -> Any: ...
+
+@final
+class Partitioner:
+    deferred_bound: int
+    @property
+    def reduced(self) -> int:
+        """Values that were copied through their `__reduce__`."""
+    @property
+    def staged(self) -> int: ...
+    def __new__(
+        cls,
+        host: Sender,
+        reducers: int,
+        function: Callable[[Any], Any],
+        is_portable_hash: bool,
+        staging_bound: int,
+        /,
+    ) -> Partitioner: ...
+    def fill(self, records: Iterator[Any], /) -> int:
+        """Copies records until a segment is full, and gives its reducer. -1: the input has ended.
+        -2: too much is staged or deferred, so every segment is due."""
+    def take(
+        self, reducer: int, release: bool, /
+    ) -> tuple[bytearray, int, int, int, int, list[Any] | None] | None:
+        """The segment with its header blank, its address, the image's end, the expanded size, the
+        number of records, and those deferred to pickle."""
+    def waiting(self) -> list[int]: ...
+
+@final
+class Pages:
+    """Warm private memory to read a segment into. A Loader takes it over."""
+
+    def __new__(cls, length: int, /) -> Pages: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Mapping:
+    def __new__(cls, fd: int, offset: int, length: int, readonly: bool, /) -> Mapping: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Loader:
+    """One segment's records. An image is trusted: check its checksum and stamp first."""
+
+    @property
+    def copied(self) -> bool: ...
+    @property
+    def patched(self) -> bool: ...
+    def __new__(
+        cls,
+        host: Receiver,
+        segment: Any,
+        deferred: Iterable[Any],
+        address: int,
+        image_end: int,
+        expanded: int,
+        addresses: bytes,
+        rehash: bool,
+        /,
+    ) -> Loader: ...
+    def __iter__(self) -> Loader: ...
+    def __next__(self) -> tuple[Any, Any]: ...
+
+def sweep() -> None: ...
+def pinned() -> tuple[int, int, int]: ...
+def bound_waste(size: int, /) -> None: ...
+def spare_at_exit() -> None: ...

@@ -1,0 +1,14 @@
+"""The C extension, or the reason why this interpreter takes the portable route."""
+
+try:
+    from zc_serializer import _native as native
+except ImportError as error:
+    _cause = "it was not built" if error.name else str(error)
+    MISSING = (
+        f"The C extension is not available ({_cause}), so records are pickled. For full speed, "
+        "reinstall spark-itask from a wheel, or with a C compiler, on CPython 3.10 to 3.14 on Linux."
+    )
+else:
+    MISSING = ""
+
+__all__ = ["MISSING", "native"]

@@ -1,0 +1,65 @@
+/* What the extension's files offer each other. All of it needs the GIL. */
+#pragma once
+
+#include "layout.h"
+
+#include "format.h"
+
+/* subspace.c */
+extern PyObject *subspace[ADDRESSES];
+int subspace_init(PyObject *module);
+int image_patch(char *image, size_t end, uintptr_t laid_out_for, const uintptr_t *theirs,
+                bool rehash);
+
+/* pages.c: private memory that holds one segment's objects, from HEADER_SIZE to `end`. */
+typedef struct Block {
+    char *start;
+    size_t size, end;
+    size_t live; /* bytes in use at the last count */
+    struct Block *next;
+} Block;
+
+Block *block_take(size_t size);
+bool block_move(Block *block, uintptr_t address);
+void block_recycle(Block *block); /* nothing refers into it */
+void block_retire(Block *block);  /* something may */
+bool may_pin(void);
+PyObject *pages_sweep(PyObject *module, PyObject *unused);
+PyObject *pages_pinned(PyObject *module, PyObject *unused);
+PyObject *pages_bound(PyObject *module, PyObject *bound);
+void block_spare_at_exit(Block *block);
+void pinned_spare_at_exit(void);
+
+typedef struct {
+    PyObject_HEAD
+    Block *block; /* NULL once a Loader has it */
+    Py_ssize_t length, exports;
+} Pages;
+
+extern PyTypeObject PagesType, MappingType, LoaderType, PartitionerType;
+
+/* rebuild.c: the steps of pickle's protocol that call into a class. */
+int rebuild_init(void);
+PyObject *rebuild_new(PyObject *cls, PyObject *args);
+PyObject *rebuild_date(const uint8_t *packed);
+PyObject *rebuild_datetime(const uint8_t *packed, PyObject *tzinfo);
+int rebuild_append(PyObject *object, PyObject **items, size_t n);
+int rebuild_fields(PyObject *row, PyObject *names);
+int rebuild_state(PyObject *object, PyObject *state);
+
+/* reduce.c */
+int reduce_init(void);
+
+/* module.c */
+extern PyObject *DamagedError;
+#define NAMES(X)                                                                                  \
+    X(__dict__) X(__fields__) X(__reduce_ex__) X(__setstate__) X(address) X(append)               \
+    X(classify) X(extend) X(global_of) X(pickled) X(place) X(unpack)
+#define X(name) extern PyObject *name_##name;
+NAMES(X)
+#undef X
+
+static inline void *damaged(const char *what) {
+    PyErr_SetString(DamagedError, what);
+    return NULL;
+}

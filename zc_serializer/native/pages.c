@@ -1,0 +1,250 @@
+/* The memory that received objects live in, and when it may be used again.
+ *
+ * A block is read into while its pages are warm, moved to its segment's address, and retired when
+ * its last record has been handed out. From then on only a scan of reference counts can free it. */
+#include "native.h"
+
+#include <sys/mman.h>
+
+#ifndef MAP_FIXED_NOREPLACE
+#define MAP_FIXED_NOREPLACE 0 /* a hint is as good: the result is checked */
+#endif
+
+#define USUAL (256 << 10)
+#define WARM 4            /* free blocks kept */
+#define RECENT 8          /* retired blocks that are not yet counted as pinned */
+#define PINNED_MOST 20000 /* each is a mapping, and Linux allows a process 65,530 */
+
+static Block *warm[WARM], *recent[RECENT], *first_pinned, *last_pinned;
+static size_t retired, pinned_blocks, pinned_bytes, live_bytes, waste_bound = 64 << 20;
+
+static size_t whole_pages(size_t size) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return (size + page - 1) / page * page;
+}
+
+static void unmap(Block *block) {
+    munmap(block->start, block->size);
+    PyMem_Free(block);
+}
+
+static void trim(Block *block, size_t size) {
+    size = whole_pages(size);
+    if (size < block->size && munmap(block->start + size, block->size - size) == 0)
+        block->size = size;
+}
+
+void block_recycle(Block *block) {
+    for (size_t i = 0; i < WARM; i++)
+        if (!warm[i]) {
+            trim(block, USUAL);
+            warm[i] = block;
+            return;
+        }
+    unmap(block);
+}
+
+/* Also frees what C code attached to its strings, if it gets to the end. */
+static bool is_idle(Block *block) {
+    bool strings = false;
+    for (char *at = block->start + HEADER_SIZE, *end = block->start + block->end; at < end;) {
+        PyObject *o = object_at(at);
+        if (in_use(o)) return false;
+        strings |= Py_TYPE(o) == &PyUnicode_Type && str_has_caches(o);
+        at += image_size(o);
+    }
+    for (size_t at = HEADER_SIZE; strings && at < block->end;) {
+        PyObject *o = object_at(block->start + at);
+        if (Py_TYPE(o) == &PyUnicode_Type) str_free_caches(o);
+        at += image_size(o);
+    }
+    return true;
+}
+
+/* Bytes of the objects that are referred to, and of all that they hold. */
+static size_t count_live(Block *block) {
+    static uint64_t marks[IMAGE_MOST / 16 / 64 + 1];
+    size_t words = block->end / 16 / 64 + 1, live = 0;
+    memset(marks, 0, words * 8);
+#define MARK(o) (marks[((char *)(o) - block->start) / 1024] |= 1ull << ((char *)(o) - block->start) / 16 % 64)
+    for (size_t at = HEADER_SIZE; at < block->end;) {
+        PyObject *o = object_at(block->start + at);
+        if (in_use(o)) MARK(o);
+        at += image_size(o);
+    }
+    while (words) { /* downwards, since children lie below their parents */
+        if (!marks[words - 1]) {
+            words--;
+            continue;
+        }
+        size_t bit = 63 - (size_t)__builtin_clzll(marks[words - 1]);
+        marks[words - 1] ^= 1ull << bit;
+        PyObject *o = (PyObject *)(block->start + (words - 1) * 1024 + bit * 16);
+        live += image_size(o);
+        for (Py_ssize_t i = 0; Py_TYPE(o) == &PyTuple_Type && i < Py_SIZE(o); i++)
+            if ((uintptr_t)ITEMS(o)[i] - (uintptr_t)block->start < block->end) MARK(ITEMS(o)[i]);
+    }
+#undef MARK
+    return live;
+}
+
+/* Recycles the block or queues it as pinned. Returns its bytes in use. */
+static size_t settle(Block *block) {
+    if (is_idle(block)) {
+        block_recycle(block);
+        return 0;
+    }
+    trim(block, block->end);
+    block->live = count_live(block);
+    block->next = NULL;
+    *(last_pinned ? &last_pinned->next : &first_pinned) = block;
+    last_pinned = block;
+    pinned_blocks++, pinned_bytes += block->size, live_bytes += block->live;
+    return block->live;
+}
+
+/* Looks again at the pinned block that has waited longest. True if less of it is in use. */
+static bool review_pinned(void) {
+    Block *block = first_pinned;
+    size_t before = block->live;
+    if (!(first_pinned = block->next)) last_pinned = NULL;
+    pinned_blocks--, pinned_bytes -= block->size, live_bytes -= before;
+    return settle(block) < before;
+}
+
+void block_retire(Block *block) {
+    if (block->size > USUAL) trim(block, block->end);
+    /* The consumer still holds this block's last record, but has usually let go of the one before. */
+    Block **previous = &recent[retired % RECENT], **oldest = &recent[++retired % RECENT];
+    if (*previous && is_idle(*previous)) {
+        block_recycle(*previous);
+        *previous = NULL;
+    }
+    for (size_t n = pinned_blocks; n && review_pinned(); n--) continue;
+    if (*oldest) settle(*oldest);
+    *oldest = block;
+}
+
+/* Keeping whole segments is free. What is bounded is the memory that is pinned but not in use. */
+bool may_pin(void) { return pinned_bytes - live_bytes < waste_bound && pinned_blocks < PINNED_MOST; }
+
+Block *block_take(size_t size) {
+    Block *block = NULL;
+    size = whole_pages(Py_MAX(size, HEADER_SIZE));
+    for (size_t i = 0; i < WARM && !block; i++) block = warm[i], warm[i] = NULL;
+    if (!block) {
+        if (!(block = PyMem_Calloc(1, sizeof *block))) return (Block *)PyErr_NoMemory();
+    }
+    if (block->size < size) {
+        void *start = block->start ? mremap(block->start, block->size, size, MREMAP_MAYMOVE)
+                                   : mmap(NULL, size, PROT_READ | PROT_WRITE,
+                                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (start == MAP_FAILED) {
+            unmap(block);
+            return (Block *)PyErr_NoMemory();
+        }
+        block->start = start, block->size = size;
+    }
+    block->end = HEADER_SIZE;
+    return block;
+}
+
+/* False if the address is taken. The block's pages go with it, so nothing is copied. */
+bool block_move(Block *block, uintptr_t address) {
+    char *to = (char *)address;
+    if (to == block->start) return true;
+    for (size_t i = 0; i < WARM; i++)
+        if (warm[i] && (uintptr_t)warm[i]->start < address + block->size &&
+            address < (uintptr_t)warm[i]->start + warm[i]->size) {
+            unmap(warm[i]);
+            warm[i] = NULL;
+        }
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
+    void *claim = mmap(to, block->size, PROT_NONE, flags, -1, 0);
+    if (claim != to) {
+        if (claim != MAP_FAILED) munmap(claim, block->size);
+        return false;
+    }
+    /* A failed mremap may have dropped the claim already, and another thread may have the address
+     * by now. Losing a little address space is safe; unmapping it is not. */
+    if (mremap(block->start, block->size, block->size, MREMAP_MAYMOVE | MREMAP_FIXED, to) != to)
+        return false;
+    block->start = to;
+    return true;
+}
+
+PyObject *pages_sweep(PyObject *module, PyObject *unused) {
+    if (pinned_blocks || recent[retired % RECENT]) PyType_ClearCache(); /* it holds names */
+    for (size_t n = pinned_blocks; n; n--) review_pinned();
+    for (size_t i = 0; i < RECENT; i++) {
+        if (recent[i]) settle(recent[i]);
+        recent[i] = NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+PyObject *pages_pinned(PyObject *module, PyObject *unused) {
+    return Py_BuildValue("kkk", pinned_blocks, pinned_bytes, live_bytes);
+}
+
+PyObject *pages_bound(PyObject *module, PyObject *bound) {
+    size_t bytes = PyLong_AsSize_t(bound);
+    if (PyErr_Occurred()) return NULL;
+    waste_bound = bytes;
+    Py_RETURN_NONE;
+}
+
+void block_spare_at_exit(Block *block) {
+    for (size_t at = HEADER_SIZE; at < block->end;) {
+        PyObject *o = object_at(block->start + at);
+        if (Py_TYPE(o) == &PyUnicode_Type) str_spare_at_exit(o);
+        at += image_size(o);
+    }
+}
+
+void pinned_spare_at_exit(void) {
+    for (Block *block = first_pinned; block; block = block->next) block_spare_at_exit(block);
+    for (size_t i = 0; i < RECENT; i++)
+        if (recent[i]) block_spare_at_exit(recent[i]);
+}
+
+/* ---- Pages: a block as a buffer that Python reads a segment into ---- */
+
+static PyObject *Pages_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "n", &length)) return NULL;
+    if (length < 0) return damaged("a segment cannot have a negative length");
+    Pages *self = (Pages *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->length = length;
+    if (!(self->block = block_take((size_t)length))) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void Pages_dealloc(Pages *self) {
+    if (self->block) block_recycle(self->block);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static int Pages_getbuffer(Pages *self, Py_buffer *view, int flags) {
+    if (!self->block) {
+        PyErr_SetString(PyExc_BufferError, "these pages hold live objects now");
+        view->obj = NULL;
+        return -1;
+    }
+    int status = PyBuffer_FillInfo(view, (PyObject *)self, self->block->start, self->length, 0, flags);
+    self->exports += status == 0;
+    return status;
+}
+
+static void Pages_releasebuffer(Pages *self, Py_buffer *view) { self->exports--; }
+
+PyTypeObject PagesType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "zc_serializer._native.Pages",
+    .tp_basicsize = sizeof(Pages),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = Pages_new,
+    .tp_dealloc = (destructor)Pages_dealloc,
+    .tp_as_buffer = &(PyBufferProcs){(getbufferproc)Pages_getbuffer,
+                                     (releasebufferproc)Pages_releasebuffer},
+};

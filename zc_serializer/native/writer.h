@@ -1,0 +1,93 @@
+/* The sender's state, shared by the partitioner and the files that copy values. */
+#pragma once
+
+#include "memo.h"
+#include "native.h"
+
+typedef struct {
+    char *data;
+    size_t length, size;
+} Staging;
+
+/* The segment that is being filled for one reducer. */
+typedef struct {
+    Staging image, program; /* the image's length counts the header's place */
+    uintptr_t address;      /* what the image is laid out for; 0 in the compact form */
+    size_t expanded;        /* the image that the compact form will become */
+    size_t records, kept;
+    size_t charged;     /* memory that the memo takes or holds */
+    Memo memo;          /* immutable value -> 2 * code, or 2 * its KEEP's number + 1 */
+    PyObject *deferred; /* records to pickle when the segment is taken */
+    Py_ssize_t reducer;
+} Segment;
+
+/* A mutable value that may come again in a later record. */
+typedef struct {
+    PyObject *value, *program, *version;
+    size_t work, same, changed, sweeps;
+} Repeat;
+
+#define REPEATS 4096
+#define SEEN 1024
+#define FIRST_NOTES 8
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *host;     /* the Python half: see shuffle_writer.py and _native.pyi */
+    PyObject *function; /* the partition function */
+    Py_ssize_t reducers;
+    Segment **segments;
+    char portable, running;
+    size_t staged, staging_bound, deferred, deferred_bound, records, reduced;
+
+    /* The record that is being copied. */
+    Segment *segment;
+    Staging *program; /* the segment's, or `scratch` */
+    bool imaging, mapping;
+    int depth;
+    uint32_t *pending; /* codes not yet in the program: a tuple in the image may take them */
+    size_t pendings, pending_size;
+    PyObject *first_notes[FIRST_NOTES];
+    Memo later_notes;
+    size_t notes, lowest_noted;
+
+    Memo classes;      /* type -> index into `kinds` */
+    PyObject *kinds;   /* list of what host.classify answered */
+    PyObject *fields;  /* the last Row's field names */
+    Staging scratch;   /* a repeated value's own program */
+    uint32_t seen[SEEN];
+    Repeat *repeats;
+    size_t repeats_held, work, rework;
+} Writer;
+
+/* What every put function returns. FAILED with no exception set asks for the record to be deferred. */
+enum { FAILED = -1, MUTABLE, IMMUTABLE };
+
+/* writer.c */
+int staging_grow(Writer *w, Staging *staging, size_t more);
+int put_record(Writer *w, PyObject *key, PyObject *value, bool again);
+int put(Writer *w, PyObject *o, size_t held);
+int put_items(Writer *w, PyObject *tuple, Py_ssize_t from);
+int put_contents(Writer *w, PyObject *o, bool shared);
+int put_binary(Writer *w, PyObject *o, int form, bool shared);
+int put_op(Writer *w, int op);
+int put_count(Writer *w, int op, size_t n);
+int put_fixed(Writer *w, int op, const void *operand, size_t size);
+int note(Writer *w, PyObject *o);
+int put_noted(Writer *w, PyObject *o); /* 1 if it was noted, else 0 or FAILED */
+int finish_noted(Writer *w, PyObject *o);
+int finish_immutable(Writer *w, PyObject *o, bool shared);
+void forget_notes(Writer *w);
+int keep(Writer *w, PyObject *o, size_t value);
+
+static inline bool in_scratch(Writer *w) { return w->program == &w->scratch; }
+
+/* reduce.c */
+int put_instance(Writer *w, PyObject *o, bool shared);
+
+/* repeats.c */
+int put_shared(Writer *w, PyObject *o);
+void forget_repeats(Writer *w);
+
+/* placement.c */
+Py_ssize_t reducer_of(Writer *w, PyObject *key);

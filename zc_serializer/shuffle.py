@@ -1,0 +1,55 @@
+"""The two ends of one shuffle, as they travel to Spark's workers."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark import TaskContext, cloudpickle
+from pyspark.serializers import CloudPickleSerializer, NoOpSerializer, Serializer, pack_long
+
+from zc_serializer.requirement import guarded
+from zc_serializer.shuffle_reader import ShuffleReader
+from zc_serializer.shuffle_writer import ShuffleWriter
+from zc_serializer.space import ChunkReader, ChunkWriter, Plan
+
+
+@dataclass
+class MapSide:
+    """Yields what the JVM expects of a keyed stage: a reducer's number, then bytes for it."""
+
+    plan: Plan
+    counts: Any  # an Accumulator
+    reducers: int
+    function: Callable[[Any], Any]
+    is_portable_hash: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return guarded(MapSide, *vars(self).values())
+
+    def __call__(self, index: int, records: Iterable[Any]) -> Iterator[bytes]:
+        task = TaskContext.get()
+        assert task is not None
+        chunks = ChunkWriter(self.plan, task.taskAttemptId(), self.reducers)
+        writer = ShuffleWriter(chunks, self.reducers, cloudpickle, CloudPickleSerializer().dumps)
+        # Without a hash seed, portable_hash has an error to raise.
+        in_c = self.is_portable_hash and "PYTHONHASHSEED" in os.environ
+        for reducer, handle in writer.write(records, self.function, in_c):
+            yield pack_long(reducer)
+            yield handle
+            del handle
+        self.counts.add(writer.counts)
+
+
+class ReduceSide(Serializer):
+    """Stands where the stage's input deserializer would."""
+
+    def __init__(self, plan: Plan, counts: Any) -> None:
+        self.plan, self.counts = plan, counts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return guarded(ReduceSide, self.plan, self.counts)
+
+    def load_stream(self, stream: Any) -> Iterator[Any]:
+        reader = ShuffleReader(ChunkReader(self.plan), self.counts.add)
+        return reader.read(NoOpSerializer().load_stream(stream))
