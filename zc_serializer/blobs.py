@@ -28,7 +28,7 @@ class BlobWriter:
 
     def __init__(self, chunks: ChunkWriter, counts: Counter[str], held_most: int) -> None:
         self._chunks, self._counts, self._held_most = chunks, counts, held_most
-        self._stored: dict[tuple[int, bool], Extent] = {}
+        self._stored: dict[int, Extent] = {}
         # Immutable values that came twice. Holding them spares reading them again.
         self._held: dict[int, tuple[Any, Extent]] = {}
         self._held_bytes = 0
@@ -40,15 +40,14 @@ class BlobWriter:
             return _REFERENCE.pack(form, form in (BYTES, STR), *known[1]), known[1], True
         data = value.encode("utf-8", "surrogatepass") if form == STR else value
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
-        aligned = form in (MAPPING, READONLY_MAPPING) and len(view) >= _MAPPED_LEAST
-        key = checksum(view), aligned
+        key = checksum(view)
         extent = self._stored.get(key)
         if extent and self._holds(extent, view):
             self._counts["deduplicated_bytes"] += len(view)
             if type(value) in (bytes, str):
                 self._hold(value, extent)
         else:
-            extent = self._chunks.write([view], *key)
+            extent = self._chunks.write([view], key, aligned=len(view) >= _MAPPED_LEAST)
             self._counts["exchange_bytes"] += len(view)
             if len(self._stored) == _REMEMBERED:
                 self._stored.clear()

@@ -30,7 +30,7 @@ _BY_NAME = {
     "pyspark.sql.types.Row": ROW,
 }
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__iter__")
-_Plain = collections.namedtuple("_Plain", "")
+_PLAIN: Any = type(collections.namedtuple("Plain", "")())
 _GLOBALS_MOST = 4096
 
 
@@ -83,8 +83,8 @@ def _is_plain_named_tuple(cls: Any) -> bool:
         cls.__bases__ == (tuple,)
         and not cls.__dictoffset__
         and "_tuple_new" in getattr(cls.__new__, "__globals__", ())
-        and _body(cls.__getnewargs__) == _body(_Plain.__getnewargs__)
-        and all(getattr(cls, name, None) is getattr(_Plain, name, None) for name in _PICKLE_HOOKS)
+        and _body(cls.__getnewargs__) == _body(_PLAIN.__getnewargs__)
+        and all(getattr(cls, name, None) is getattr(_PLAIN, name, None) for name in _PICKLE_HOOKS)
     )
 
 

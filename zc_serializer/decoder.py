@@ -80,7 +80,8 @@ class Decoder:
             stack.append(datetime.date(*struct.unpack(">HBB", program.take(4))))
         elif op == "DATETIME":
             *fields, high, low, fold = struct.unpack(">H6BHB", program.take(11))
-            stack[-1] = datetime.datetime(*fields, high << 16 | low, stack[-1], fold=fold)  # type: ignore[misc,arg-type]
+            fields += high << 16 | low, stack[-1]
+            stack[-1] = datetime.datetime(*fields).replace(fold=fold)
         elif op in _EMPTY:
             if op == "LIST":
                 program.count()

@@ -6,7 +6,7 @@ except ImportError as error:
     _cause = "it was not built" if error.name else str(error)
     MISSING = (
         f"The C extension is not available ({_cause}), so records are pickled. For full speed, "
-        "reinstall spark-itask from a wheel, or with a C compiler, on CPython 3.10 to 3.14 on Linux."
+        "reinstall spark-itask from a wheel or with a C compiler (CPython 3.10 to 3.14, Linux)."
     )
 else:
     MISSING = ""

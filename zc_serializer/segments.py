@@ -46,7 +46,7 @@ def allowance() -> int:
 
 
 def _after_collection(phase: str, info: dict[str, int]) -> None:
-    """Segments go with the garbage, as when a worker ends a task. It takes 5% of the time at most."""
+    """Segments go with the garbage, as when a worker ends a task, for 5% of the time at most."""
     global _next_sweep
     if phase == "stop" and info["generation"] == 2 and (start := time.monotonic()) >= _next_sweep:
         sweep()

@@ -68,8 +68,8 @@ class ShuffleReader:
 
             return Decoder(self, batch).records(segment[header.SIZE :])
         if head.address and isinstance(segment, memoryview):  # staged before its chunk failed
-            segment = extension.native.Pages(len(segment))
-            memoryview(segment)[:] = piece.segment  # type: ignore[call-overload]
+            inline, segment = segment, extension.native.Pages(len(segment))
+            memoryview(segment)[:] = inline
         addresses = header.addresses(subspace) if head.address else b""
         loader = extension.native.Loader(
             self, segment, batch, *head[:3], addresses, head.seed != header.SEED
@@ -79,11 +79,12 @@ class ShuffleReader:
         self._counts["copied_segments"] += loader.copied
         return loader
 
-    def _unpickle(self, piece: handle.Piece) -> Any:
+    def _unpickle(self, piece: handle.Piece) -> list[Any]:
         if piece.batch is None:
-            return ()
+            return []
         data = self._blobs.read(piece.batch) if isinstance(piece.batch, Extent) else piece.batch
-        return pickle.loads(data, buffers=map(self.fetch, piece.buffers))
+        batch: list[Any] = pickle.loads(data, buffers=map(self.fetch, piece.buffers))
+        return batch
 
     def _report_counts(self) -> None:
         self._counts["fetched_bytes"] += self._chunks.fetched_bytes - self._fetched

@@ -105,7 +105,7 @@ def _context(spark: Any) -> Any:
 
 
 def _application(sc: Any) -> _Application | None:
-    return vars(sc).get("_zc_application")
+    return getattr(sc, "_zc_application", None)
 
 
 def _switch_on(sc: Any) -> None:
@@ -180,11 +180,11 @@ def _shuffle(rdd: Any, application: _Application, reducers: int, function: Any) 
         pairs = sc._jvm.PairwiseRDD(keyed._jrdd.rdd()).asJavaPairRDD()
         # The JVM tells partitioners apart by this id, so the result is co-partitioned with stock's.
         placed = pairs.partitionBy(sc._jvm.PythonPartitioner(reducers, id(function)))
-    handles = RDD(sc._jvm.PythonRDD.valueOfPair(placed), sc, ReduceSide(*shuffle))
+    handles: Any = RDD(sc._jvm.PythonRDD.valueOfPair(placed), sc, ReduceSide(*shuffle))
     pickles = handles.mapPartitionsWithIndex(_unchanged, preservesPartitioning=True)._jrdd
     # Not on the Python RDD: the stages that follow keep only the JVM's.
     vars(pickles)["_zc_handles"] = handles
-    result = RDD(pickles, sc, sc.serializer)
+    result: Any = RDD(pickles, sc, sc.serializer)
     result.partitioner = _rdd.Partitioner(reducers, function)
     return result
 

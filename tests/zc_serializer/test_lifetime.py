@@ -1,0 +1,222 @@
+"""A received object is valid while anything refers to it, and its segment no longer than that."""
+
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from zc_serializer import segments
+
+from .values import as_stock_gives, describe, immutables, values
+from .wire import NATIVE_ROUTES, Wire, cross
+
+forms = pytest.mark.parametrize("route", ["image", "compact"])
+
+
+def churn():
+    """Overwrites any segment that was recycled too early."""
+    segments.sweep()
+    for route in ("image", "compact"):
+        wire = Wire(route).send((-i, "#" * 30 + str(i)) for i in range(6000))
+        with wire.reading() as records:
+            assert sum(1 for _ in records) == 6000
+
+
+@pytest.fixture
+def newly_pinned():
+    gc.collect()
+    before = segments.pinned().segments
+    return lambda: segments.pinned().segments - before
+
+
+@forms
+def test_one_kept_leaf_pins_its_segment_until_it_is_dropped(route, newly_pinned):
+    kept = Wire(route).send((i, (f"text{i}", i / 2)) for i in range(20_000)).receive()[7000][1][0]
+    churn()
+    assert (kept, newly_pinned()) == ("text7000", 1)
+    del kept
+    assert newly_pinned() == 0
+
+
+@forms
+def test_an_abandoned_reader_frees_its_segment(route, newly_pinned):
+    with Wire(route).send((i, str(i)) for i in range(20_000)).reading() as records:
+        first = next(records)
+    del records
+    churn()
+    assert (first, newly_pinned()) == ((0, "0"), 1)
+
+
+@forms
+def test_an_interned_string_outlives_its_last_counted_reference(route):
+    sys.intern(cross(f"interned_{route}_" + "name", route))
+    churn()
+    assert sys.intern("_".join(["interned", route, "name"])) == f"interned_{route}_name"
+
+
+@forms
+def test_an_attribute_name_stays_valid(route):
+    holder = type("Holder", (), {})()
+    setattr(holder, cross("_".join(["attribute", route]), route), 1)
+    churn()
+    assert vars(holder) == {f"attribute_{route}": 1}
+
+
+@forms
+def test_a_name_in_the_type_cache_does_not_pin(route, newly_pinned):
+    assert not hasattr(object(), cross("looked_" + route, route))
+    assert newly_pinned() == 0
+
+
+@forms
+def test_instances_do_not_pin_by_their_attribute_names(route, newly_pinned):
+    holder = type("Holder", (), {})()
+    vars(holder)["fresh_" + route] = 1
+    assert vars(cross(holder, route)) == vars(holder)
+    assert newly_pinned() == 0
+
+
+@forms
+def test_python_exits_cleanly_with_interned_and_open_segments(route):
+    code = f"""
+import sys
+from tests.zc_serializer.wire import Wire, cross
+kept = sys.intern(cross("left" + "over_{route}", "{route}"))
+setattr(type("Holder", (), {{}}), cross("class" + "_attribute", "{route}"), 1)
+reading = Wire("{route}").send((f"name{{i}}", i) for i in range(9)).reading()
+records = reading.__enter__()
+setattr(type("Holder", (), {{}}), next(records)[0], 1)
+"""
+    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize("route", ["image", "shifted", "compact"])
+def test_c_code_may_attach_encodings_and_they_are_freed(route):
+    as_utf8 = ctypes.pythonapi.PyUnicode_AsUTF8
+    as_utf8.argtypes, as_utf8.restype = [ctypes.py_object], ctypes.c_char_p
+    texts = [f"{letter * 300}{i}" for i in range(300) for letter in "aé€🐍"]
+    wire = Wire(route).send(enumerate(texts))
+
+    def use():
+        for i, text in wire.receive():
+            assert as_utf8(text) == texts[i].encode()
+            assert ctypes.create_unicode_buffer(text).value == texts[i]
+            if sys.version_info < (3, 12):
+                ctypes.pythonapi.PyUnicode_AsUnicode(ctypes.py_object(text))
+        del i, text
+        segments.sweep()
+
+    use()
+    tracemalloc.start()
+    try:
+        use()
+        assert tracemalloc.get_traced_memory()[0] < 50_000
+    finally:
+        tracemalloc.stop()
+
+
+@forms
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_objects_survive_a_fork(route):
+    kept = cross(("parent", 1.5), route)
+    if (child := os.fork()) == 0:
+        try:
+            churn()
+            os._exit(kept != ("parent", 1.5))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_threads_read_and_keep_at_once():
+    records = [(i, [f"text{i}"]) for i in range(20_000)]
+    wires = [Wire(route).send(records) for route in ("image", "compact") * 2]
+    kept = []
+    threads = [threading.Thread(target=lambda w=w: kept.append(w.receive()[::99])) for w in wires]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    churn()
+    assert kept == [records[::99]] * 4
+
+
+@forms
+def test_a_filter_that_keeps_little_pins_a_bounded_amount(route, monkeypatch):
+    monkeypatch.setattr(segments, "allowance", lambda: 2 << 20)
+    before = segments.pinned().bytes
+    wire = Wire(route).send((f"key{i}", i) for i in range(200_000))
+    with wire.reading() as records:
+        kept = [record for record in records if record[1] % 100 == 0]
+    assert kept == [(f"key{i}", i) for i in range(0, 200_000, 100)]
+    assert segments.pinned().bytes - before < 7 << 20  # of 32 MB
+    assert wire.counts["copied_segments"] > 0
+
+
+@forms
+def test_keeping_everything_is_not_bounded(route, monkeypatch):
+    waste = segments.pinned().bytes - segments.pinned().bytes_in_use
+    monkeypatch.setattr(segments, "allowance", lambda: waste + (1 << 20))
+    wire = Wire(route).send((f"key{i}", i) for i in range(200_000))
+    assert len(wire.receive()) == 200_000
+    assert wire.counts["copied_segments"] == 0
+
+
+class Lifetimes(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.wires, self.readers, self.kept = [], [], []
+
+    @rule(route=st.sampled_from(NATIVE_ROUTES), sent=st.lists(immutables | values, max_size=4))
+    def send(self, route, sent):
+        expected = [describe(as_stock_gives(value)) for value in sent]
+        self.wires.append((Wire(route).send(enumerate(sent)), expected))
+
+    @rule(which=st.integers(0))
+    def load(self, which):
+        if self.wires:
+            wire, expected = self.wires[which % len(self.wires)]
+            with wire.reading() as records:
+                self.readers.append((records, expected))
+
+    @rule(which=st.integers(0), inner=st.booleans())
+    def keep(self, which, inner):
+        if self.readers:
+            records, expected = self.readers[which % len(self.readers)]
+            for index, value in records:
+                assert describe(value) == expected[index]
+                value = value[0] if inner and type(value) is tuple and value else value
+                self.kept.append((value, describe(as_stock_gives(value))))
+                break
+
+    @rule(which=st.integers(0), reader=st.booleans())
+    def drop(self, which, reader):
+        if held := self.readers if reader else self.kept:
+            del held[which % len(held)]
+
+    @rule()
+    def collect(self):
+        gc.collect(1)
+
+    @rule()
+    def recycle(self):
+        segments.sweep()
+        for _ in range(2):
+            cross(tuple(map(str, range(1000, 1200))), "compact")
+
+    @invariant()
+    def kept_values_are_whole(self):
+        for value, expected in self.kept:
+            assert describe(as_stock_gives(value)) == expected
+
+
+TestLifetimes = Lifetimes.TestCase
+TestLifetimes.settings = settings(max_examples=max(40, settings().max_examples // 5))
