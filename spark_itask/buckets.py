@@ -54,6 +54,8 @@ class Buckets:
     ) -> None:
         self._loop, self._dealer, self._depth = loop, dealer, depth
         self._fanout = min(fanout, 4 if loop.forced else max(self._step() >> 14, 8))
+        if loop.rows:
+            self._fanout = min(self._fanout, 16)  # a frame costs too much to be small
         self._file = SpillFile(loop)
         self._buckets: dict[int, Bucket] = {}
         self._position = 0

@@ -199,12 +199,12 @@ class _Run:
     ) -> contracts.Outputs:
         options, key, boundary, order = self._options, None, None, None
         if loop.task.tabular:
-            from spark_itask import frames
+            from spark_itask.frames import in_pieces, selectors
 
-            key, boundary, order = frames.selectors(
+            key, boundary, order = selectors(
                 *map(self._column_names, ("key", "boundary", "sorted_by")), options.reverse
             )
-            records = frames.in_pieces(loop, records, boundary)
+            records = in_pieces(loop, records, boundary)
         else:
             if options.key is not None:
                 key = calls.Key(by_hash(_getter(options.key)), _getter(options.key))

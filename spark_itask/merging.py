@@ -70,9 +70,9 @@ class MergeTable:
     def _merge_bucket(self, bucket: Bucket, runs: SortedRuns) -> bool:
         """Adds the bucket's merged pairs as a run by first position, unless they do not fit."""
         loop = self._loop
-        loop.subject = lambda: _name_heaviest(table, firsts)
         table: dict[Any, Any] = {}
         firsts, weight = bytearray(), 0
+        loop.subject = lambda: _name_heaviest(table, firsts)
         for pairs, positions in bucket.batches:
             _, added, new = kernel.fold(table, pairs, self._merge, positions)
             firsts += new

@@ -100,9 +100,9 @@ def _middle(loop: ScaleLoop, staged: DataPartition, boundary: Boundary | None) -
         return len(staged) // 2 or None
     values = _read(staged)
     if loop.rows:
-        from spark_itask import frames
+        from spark_itask.frames import boundary_values
 
-        values = frames.boundary_values(values, boundary)
+        values = boundary_values(values, boundary)
     elif boundary:
         values = map(boundary.first, values)
     length = sum(map(loop.rows, _read(staged))) if loop.rows else len(staged)
@@ -118,10 +118,10 @@ def _middle(loop: ScaleLoop, staged: DataPartition, boundary: Boundary | None) -
 
 def _halves(loop: ScaleLoop, staged: DataPartition, middle: int) -> list[DataPartition]:
     if loop.rows:
-        from spark_itask import frames
+        from spark_itask.frames import between
 
         ranges = (0, middle), (middle, 1 << 62)
-        return [_stored(loop, frames.between(_read(staged), *rows)) for rows in ranges]
+        return [_stored(loop, between(_read(staged), *rows)) for rows in ranges]
     records = staged.drain()
     return [_stored(loop, islice(records, middle)), _stored(loop, records)]
 

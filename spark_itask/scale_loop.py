@@ -51,7 +51,7 @@ class Slice:
     is_first: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass
 class Boundary:
     """A cut may fall only where a record's `first` value is not its predecessor's `last`."""
 
@@ -70,6 +70,7 @@ class ScaleLoop:
         self.task = current_task()
         self.runtime = runtime()
         self.forced = self.task.settings.force_interrupts
+        self.cuts = self.task.cuts
         self.slice = Slice()
         self.rank = Rank.ORDINARY
         self.rows: Callable[[Any], int] | None = None
@@ -117,7 +118,7 @@ class ScaleLoop:
 
     def cap(self) -> int:
         """The weight of input that one call may have."""
-        return self.pacer.cap(self.room) if self.pacer else 1 << 62
+        return self.pacer.cap(self.room) if self.pacer and self.cuts else 1 << 62
 
     def forced_length(self) -> int | None:
         """The records in the next slice under spark.itask.forceInterrupts."""
@@ -241,9 +242,10 @@ class ScaleLoop:
             raise
         monitor, watch = self.runtime.monitor, self._watch
         monitor.reclaim(collect=False)
-        if gate.count == 1:
-            self._refuse_beyond_limit(watch.peak_growth)
-            self.runtime.scheduler.row.need = max(watch.peak_growth, 0) * 5 // 4
+        least_need = watch.peak_growth if self._read_so_far() == 1 else 0
+        self.runtime.scheduler.row.need = least_need * 5 // 4
+        if self.runtime.scheduler.limit.source == limits.SETTING:
+            self._refuse_beyond_limit(least_need)
         if watch.growth > max(self.room // 2, 8 * LEAST_ROOM):
             monitor.reclaim(collect=True)
         self.count("records", self._read_so_far())
@@ -340,7 +342,7 @@ class _Cutter:
     def check(self, gate: Gate, record: Any, weight: int) -> bool:
         loop = self._loop
         loop._before_record(gate, weight)
-        if gate.count and not self.cause:
+        if gate.count and loop.cuts and not self.cause:
             self.cause = self._cause(gate, weight)
         if self.cause and self._may_cut_before(record):
             return True

@@ -53,7 +53,7 @@ class SortedRuns:
 
     def _groups(self) -> list[list[DataPartition]]:
         """Neighbouring runs, as many as can have a batch each in memory, and at least two."""
-        fan_in = 4 if self._loop.forced else FAN_IN
+        fan_in = 4 if self._loop.forced else FAN_IN // 8 if self._loop.rows else FAN_IN
         groups: list[list[DataPartition]] = [[]]
         weight = 0
         for run in self._runs:

@@ -32,6 +32,8 @@ class Task:
     barrier: bool = False
     tabular: bool = False
     """The records are the batches of a DataFrame, which may be split by rows."""
+    cuts: bool = True
+    """False gives the result that `check` compares the others with."""
     overhead: int | None = None
     directories: tuple[str, ...] = field(default_factory=lambda: (tempfile.gettempdir(),))
     forced_lengths: Callable[[], Iterator[int]] = forced_lengths

@@ -1,0 +1,280 @@
+"""The batches of mapInPandas and mapInArrow, where a record is many rows.
+
+This module is loaded only where such batches are, so pyarrow is in the process already.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, count, groupby, repeat
+from operator import itemgetter
+from typing import Any
+
+import pyarrow as pa
+
+from spark_itask import kernel
+from spark_itask.calls import Key
+from spark_itask.contracts import Order
+from spark_itask.scale_loop import Boundary, ScaleLoop
+
+RUN_ROWS = 4096
+RUN_BYTES = 256 << 10
+"""The most that one batch of a sorted run has."""
+
+
+class _NaN:
+    """Stands for Arrow's NaN, which is one key, and sorts after numbers and before nulls."""
+
+
+def _is_arrow(frame: Any) -> bool:
+    return isinstance(frame, (pa.RecordBatch, pa.Table))
+
+
+def _rows(frame: Any, start: int, stop: int) -> Any:
+    if start <= 0 and stop >= len(frame):
+        return frame
+    if _is_arrow(frame):
+        return frame.slice(start, min(stop, len(frame)) - start)
+    return frame.iloc[start:stop].reset_index(drop=True)
+
+
+def _take(frame: Any, rows: list[int]) -> Any:
+    return frame.take(rows) if _is_arrow(frame) else frame.take(rows).reset_index(drop=True)
+
+
+def _concat(frames: list[Any]) -> Any:
+    if len(frames) == 1:
+        return frames[0]
+    if _is_arrow(frames[0]):
+        return pa.Table.from_batches(frames).combine_chunks().to_batches()[0]
+    import pandas as pd
+
+    return pd.concat(frames, ignore_index=True)
+
+
+def _schema(frame: Any) -> Any:
+    return frame.schema if _is_arrow(frame) else list(frame.dtypes.items())
+
+
+def _column(frame: Any, name: str) -> list[Any]:
+    """Python values, with None for whatever is missing."""
+    names = frame.schema.names if _is_arrow(frame) else list(frame.columns)
+    if name not in names:
+        raise KeyError(f"There is no column {name!r}. The batch has {names}.")
+    values: list[Any]
+    if _is_arrow(frame):
+        values = frame.column(name).to_pylist()
+        if pa.types.is_floating(frame.schema.field(name).type):
+            return [_NaN if value != value else value for value in values]
+        return values
+    column = frame[name]
+    values = column.tolist()
+    for row in column.isna().to_numpy().nonzero()[0]:
+        values[row] = None
+    return values
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return frozenset(map(_hashable, value.items()))
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_hashable, value))
+    if hasattr(value, "tolist"):
+        return _hashable(value.tolist())
+    if isinstance(value, bytearray):
+        return bytes(value)
+    return None if value != value else value
+
+
+def _keys(names: Sequence[str], frame: Any) -> list[Any]:
+    columns = []
+    for values in (_column(frame, name) for name in names):
+        if not set(map(type, values)) <= {int, float, str, bool, type(None)}:
+            values = list(map(_hashable, values))
+        # pandas turns a batch's integers into floats if one is null, so some come rounded.
+        if not _is_arrow(frame):
+            values = [float(v) if type(v) is int and abs(v) > 1 << 53 else v for v in values]
+        columns.append(values)
+    return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+
+
+class _ColumnBoundary(Boundary):
+    names: Sequence[str]
+
+    @classmethod
+    def on(cls, names: Sequence[str]) -> "_ColumnBoundary":
+        boundary = cls(
+            lambda frame: _keys(names, _rows(frame, 0, 1))[0],
+            lambda frame: _keys(names, _rows(frame, len(frame) - 1, len(frame)))[0],
+        )
+        boundary.names = names
+        return boundary
+
+
+def selectors(
+    key: list[str], boundary: list[str], sorted_by: list[str], reverse: bool
+) -> tuple[Key | None, Boundary | None, Order | None]:
+    """The three options that name columns, as the runtime takes them."""
+    return (
+        Key(partial(_deal, key), _ColumnBoundary.on(key).first) if key else None,
+        _ColumnBoundary.on(boundary) if boundary else None,
+        Order(partial(_merge, sorted_by, reverse), partial(_verified, sorted_by, reverse))
+        if sorted_by
+        else None,
+    )
+
+
+def in_pieces(loop: ScaleLoop, frames: Iterable[Any], boundary: Boundary | None) -> Iterator[Any]:
+    """Splits a batch that is too large for one call, and makes each boundary a place to cut."""
+    loop.rows = len
+    pieces = _small_enough(loop, frames)
+    return _at_boundaries(pieces, boundary) if isinstance(boundary, _ColumnBoundary) else pieces
+
+
+def _small_enough(loop: ScaleLoop, frames: Iterable[Any]) -> Iterator[Any]:
+    forced = loop.task.forced_lengths() if loop.forced else iter(())
+    for frame in frames:
+        start, weight = 0, kernel.weigh(frame)
+        while True:
+            fits = max(len(frame) * loop.cap() // weight, 1)
+            stop = start + min(fits, next(forced, fits))
+            yield _rows(frame, start, stop)
+            if (start := stop) >= len(frame):
+                break
+        del frame
+
+
+def _at_boundaries(frames: Iterator[Any], boundary: _ColumnBoundary) -> Iterator[Any]:
+    last: list[Any] = []
+    for frame in filter(len, frames):
+        if last and boundary.first(frame) == last[0]:
+            keys = _keys(boundary.names, frame)
+            same = next((row for row, key in enumerate(keys) if key != last[0]), len(keys))
+            yield _rows(frame, 0, same)
+            frame = _rows(frame, same, len(keys))
+        if len(frame):
+            last = [boundary.last(frame)]
+            yield frame
+
+
+def boundary_values(frames: Iterable[Any], boundary: Boundary | None) -> Iterator[Any]:
+    """One value a row. A cut may fall wherever it changes."""
+    if isinstance(boundary, _ColumnBoundary):
+        return chain.from_iterable(_keys(boundary.names, frame) for frame in frames)
+    return iter(range(sum(map(len, frames))))
+
+
+def between(frames: Iterable[Any], start: int, stop: int) -> Iterator[Any]:
+    """The rows from `start` to `stop`, counted over all the frames."""
+    for frame in frames:
+        if start < len(frame) and stop > 0:
+            yield _rows(frame, max(start, 0), stop)
+        start, stop = start - len(frame), stop - len(frame)
+
+
+def _deal(
+    names: list[str], frames: list[Any], positions: bytes | int, salt: int, fanout: int
+) -> Iterator[tuple[int, list[Any], bytes, int, int | None]]:
+    for _, alike in groupby(filter(len, frames), _schema):
+        frame = _concat(list(alike))
+        rows = list(zip(_keys(names, frame), count()))
+        if isinstance(positions, int):
+            own, positions = positions, positions + len(rows)
+        else:
+            own, positions = positions[: 8 * len(rows)], positions[8 * len(rows) :]  # type: ignore[assignment]
+        for index, dealt, places, _, only_hash in kernel.deal(rows, own, None, salt, fanout):
+            piece = _take(frame, list(map(itemgetter(1), dealt)))
+            yield index, [piece], places, kernel.weigh(piece), only_hash
+
+
+def _ranks(names: list[str], reverse: bool, frame: Any) -> list[tuple[Any, ...]]:
+    """Sort keys that put missing values last in either direction, as pandas and Arrow do."""
+    sign, parts = -1 if reverse else 1, []
+    for values in (_column(frame, name) for name in names):
+        parts.append([2 * sign if v is None else sign if v is _NaN else 0 for v in values])
+        parts.append(values)
+    return list(zip(*parts, strict=True))
+
+
+def _verified(
+    names: list[str], reverse: bool, frames: Iterable[Any], broken: Callable[[Any, Any], None]
+) -> Iterator[Any]:
+    def report(*ranks: tuple[Any, ...]) -> None:
+        broken(*(dict(zip(names, rank[1::2], strict=True)) for rank in ranks))
+
+    ranks: list[tuple[Any, ...]] = []
+    for frame in filter(len, frames):
+        step = min(max(len(frame) * RUN_BYTES // kernel.weigh(frame), 1), RUN_ROWS)
+        for start in range(0, len(frame), step):
+            piece = _rows(frame, start, start + step)
+            ranks = ranks[-1:] + _ranks(names, reverse, piece)
+            ranks = list(kernel.Merge((ranks,), None, reverse, report))
+            yield piece
+
+
+def _merge(names: list[str], reverse: bool, runs: tuple[Iterator[Any], ...]) -> Iterator[Any]:
+    def rows_of(frame: Any) -> Iterator[tuple[Any, Any, int, int]]:
+        weight = kernel.weigh(frame) // len(frame)
+        return zip(_ranks(names, reverse, frame), repeat(frame), count(), repeat(weight))
+
+    rows = tuple(chain.from_iterable(map(rows_of, run)) for run in runs)
+    chosen: list[tuple[Any, int]] = []
+    total = 0
+    for _, frame, row, weight in kernel.Merge(rows, itemgetter(0), reverse):
+        chosen.append((frame, row))
+        total += weight
+        if total >= RUN_BYTES or len(chosen) >= RUN_ROWS:
+            yield _gather(chosen)
+            chosen, total = [], 0
+    if chosen:
+        yield _gather(chosen)
+
+
+def _gather(chosen: list[tuple[Any, int]]) -> Any:
+    """One frame of these rows. Those that come from one frame are neighbours there."""
+    spans: dict[int, list[Any]] = {}
+    for frame, row in chosen:
+        spans.setdefault(id(frame), [frame, row, row])[2] = row + 1
+    shifts, length = {}, 0
+    for identity, (_, start, stop) in spans.items():
+        shifts[identity] = length - start
+        length += stop - start
+    joined = _concat([_rows(*span) for span in spans.values()])
+    return _take(joined, [shifts[id(frame)] + row for frame, row in chosen])
+
+
+def reduce(value: Any) -> Any:
+    """Spills a batch as Arrow, unless it is a pandas frame that Arrow would change."""
+    if isinstance(value, pa.RecordBatch):
+        return _from_arrow, (_to_ipc(value), False)
+    if type(value).__name__ == "DataFrame" and _survives_arrow(value):
+        return _from_arrow, (_to_ipc(pa.Table.from_pandas(value, nthreads=1)), True)
+    return NotImplemented
+
+
+def _survives_arrow(frame: Any) -> bool:
+    import numpy as np
+    import pandas as pd
+
+    return (
+        type(frame) is pd.DataFrame
+        and isinstance(frame.index, pd.RangeIndex)
+        and frame.columns.is_unique
+        and frame.columns.inferred_type == "string"
+        and all(
+            kind.kind in "biufM" if isinstance(kind, np.dtype) else kind.name == "str"
+            for kind in frame.dtypes
+        )
+    )
+
+
+def _to_ipc(data: Any) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, data.schema) as writer:
+        writer.write(data)
+    stream: bytes = sink.getvalue().to_pybytes()
+    return stream
+
+
+def _from_arrow(stream: bytes, to_pandas: bool) -> Any:
+    reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+    return reader.read_all().to_pandas(use_threads=False) if to_pandas else reader.read_next_batch()
