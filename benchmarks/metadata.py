@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import harness
 from zc_serializer.space import rpc
 from zc_serializer.space.driver import ExchangeSpace
 from zc_serializer.space.metadata_server import AUDIENCE
@@ -80,5 +81,4 @@ def _load(charter: Charter, server: psutil.Process, count: int) -> list[dict[str
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1)
-    for row in run(**vars(parser.parse_args())):
-        print(row)
+    harness.show(run(**vars(parser.parse_args())))

@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 import xxhash
 
+from benchmarks import harness
 from zc_serializer.space.home import Home, make_private
 from zc_serializer.space.plan import Plan
 from zc_serializer.space.prefetch import GROUP_BYTES, GROUP_EXTENTS, WINDOW_GROUPS
@@ -157,5 +158,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("--only", choices=TRANSPORTS)
-    for row in run(**vars(parser.parse_args())):
-        print(row)
+    harness.show(run(**vars(parser.parse_args())))

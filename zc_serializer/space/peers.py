@@ -13,7 +13,6 @@ from zc_serializer.space.table import Owner
 from zc_serializer.space.transport import PROBE_SECONDS, Neighbour, Peer
 
 T = TypeVar("T")
-_SAMPLE_SECONDS = 10
 
 
 class Peers:
@@ -24,7 +23,7 @@ class Peers:
         self._patience, self._share = charter.plan.patience, charter.plan.share
         self._peers: dict[int, Peer] = {}
         self._probed: dict[int, int] = {}  # the process that answered for each member
-        self._next_sample = 0.0
+        self._next_sample, self._sample_pause = 0.0, 0.25
         self.neighbours: dict[int, Neighbour] = {}
         self.unreachable: set[int] = set()
         self.speed = 0.0
@@ -90,7 +89,8 @@ class Peers:
             return
         for member, neighbour in list(self.neighbours.items()):
             if not neighbour.chunk_dirs and member not in self.unreachable:
-                self._next_sample = time.monotonic() + (_SAMPLE_SECONDS if self.speed else 0)
+                self._next_sample = time.monotonic() + self._sample_pause
+                self._sample_pause *= 2
                 with suppress(Unavailable):
                     self.speed = max(self.speed, self._peers[member].speed())
                 return

@@ -1,12 +1,15 @@
 """Group-based prefetching: a reducer's next remote extents travel while it computes.
 
 A group is one request, and arrives as one file. It waits, is in flight, then is kept for a while.
+One that the reader passes over gives up its place in the window, and is fetched if it is opened.
 """
 
 import os
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from zc_serializer.space.channel import Request
 from zc_serializer.space.home import Home
@@ -15,6 +18,7 @@ from zc_serializer.space.table import Chunk, Extent, Owner, Table, places
 GROUP_BYTES, GROUP_EXTENTS = 4 << 20, 512
 WINDOW_BYTES, WINDOW_GROUPS = 32 << 20, 8  # in flight, and as much again kept
 SLOWEST_LINK = 1 << 20  # bytes a second; a slower owner counts as unreachable
+_MOST_OVERTAKEN = 3
 
 _Range = tuple[Chunk, int, int]
 
@@ -30,6 +34,7 @@ class _Group:
     ranges: list[_Range] = field(default_factory=list)
     size: int = 0
     request: Request | None = None
+    overtaken: int = 0
     fd: int = -1
     offsets: dict[_Range, int] = field(default_factory=dict)
 
@@ -76,9 +81,10 @@ class Prefetcher:
         return group.fd, group.offsets[wanted]
 
     def close(self) -> None:
+        for group in set(self._groups.values()):
+            self._forget(group)
         for queue in (self._waiting, self._flying, self._kept):
-            while queue:
-                self._forget(queue.pop())
+            queue.clear()
 
     def _fill_window(self) -> None:
         while self._waiting and _fits([*self._flying, self._waiting[0]]):
@@ -89,7 +95,14 @@ class Prefetcher:
         return Request(self._home, "fetch", owner=group.owner, ranges=group.ranges)
 
     def _land(self, group: _Group) -> None:
-        (self._flying if group.request else self._waiting).remove(group)
+        for earlier in list(takewhile(lambda other: other is not group, self._flying)):
+            earlier.overtaken += 1
+            if earlier.overtaken == _MOST_OVERTAKEN and earlier.request:
+                earlier.request.close()
+                earlier.request = None
+                self._flying.remove(earlier)
+        with suppress(ValueError):
+            (self._flying if group.request else self._waiting).remove(group)
         request = group.request or self._ask(group)
         try:
             _, group.fd = request.answer(answer_seconds(self._patience, group.size))
@@ -113,7 +126,7 @@ class Prefetcher:
             os.close(group.fd)
 
 
-def _fits(groups: "deque[_Group] | list[_Group]") -> bool:
+def _fits(groups: Collection[_Group]) -> bool:
     """One group always fits, however large its only extent is."""
     size = sum(group.size for group in groups)
     return len(groups) == 1 or (len(groups) <= WINDOW_GROUPS and size <= WINDOW_BYTES)

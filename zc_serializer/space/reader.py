@@ -17,8 +17,12 @@ _OPEN_FILES = 16
 _decode = lru_cache(maxsize=64)(Table.decode)
 
 
-class ChunkLost(RuntimeError):
-    """Ends this attempt of a reduce task, so that the next one makes Spark rerun the map."""
+class ChunkLost(BaseException):
+    """Ends this attempt of a reduce task, so that the next one makes Spark rerun the map.
+
+    It passes through the user's function. Were it an Exception, a handler there for bad records
+    would turn it into a result with records missing.
+    """
 
 
 class ChunkReader:

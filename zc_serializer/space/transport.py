@@ -13,9 +13,9 @@ from zc_serializer.space.home import Home, is_private
 from zc_serializer.space.prefetch import GROUP_EXTENTS, SLOWEST_LINK
 from zc_serializer.space.table import Chunk, Owner, places
 
-MESSAGE_BYTES = 1 << 20
+MESSAGE_BYTES = 1 << 19
 PROBE_SECONDS = 2.0
-_SAMPLE_MESSAGES = 4
+_SAMPLE_MESSAGES = 8
 
 Ranges = Sequence[tuple[Sequence[int], int, int]]  # chunk, offset, length
 

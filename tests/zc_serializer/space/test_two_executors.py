@@ -95,6 +95,19 @@ def test_bytes_in_flight_are_bounded_and_mapped_copies_stay(pair):
     assert mapping[:] == payloads[1]
 
 
+def test_extents_that_are_never_opened_do_not_stop_prefetching(pair):
+    owner, other = pair
+    table, extents, _ = owner.run_map(1, *[bytes([i]) * MB for i in range(30)])
+    reader = other.reader()
+    for extent in extents:
+        reader.prefetch(table, [extent])
+    for extent in extents[10:24]:
+        reader.open(table, extent)
+    chunk = Table.decode(table).chunks[extents[24].chunk]
+    assert reader._prefetcher._groups[chunk, extents[24].offset, MB].request
+    assert get(reader, table, extents[0]) == bytes(MB)
+
+
 def test_the_server_knows_who_holds_copies(pair):
     owner, other = pair
     table, (extent,), _ = owner.run_map(1, b"x")

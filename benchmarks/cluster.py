@@ -1,0 +1,95 @@
+"""Whole `partitionBy` jobs on two executors that share no directory. It needs root.
+
+The cases named for a record shape compare `auto` with stock. Those named for a link speed run each
+shape, at a quarter of the size, by each route: they show where the routes cross.
+"""
+
+import statistics
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from pyspark import cloudpickle
+
+import zc_serializer
+from benchmarks import harness, shuffle
+from benchmarks.two_hosts import Cluster, two_hosts
+from spark_itask.application import ZC, application
+
+
+def noise(numbers: Iterable[int]) -> shuffle.Records:
+    """Arrays of 64 KB that do not compress, where those of `shuffle.arrays` shrink to nothing."""
+    import numpy
+
+    base = numpy.random.default_rng(0).random(8192)
+    return ((i, base * (i + 0.5)) for i in numbers)
+
+
+SHAPES = {name: shuffle.CASES[name] for name in ("pairs", "rows", "arrays")}
+SHAPES["noise"] = shuffle.Case(noise, SHAPES["arrays"].records)
+LINKS = {"unlimited": None, "2500mbit": 2500, "1000mbit": 1000, "250mbit": 250}
+ROUTES = {route: {**ZC, "spark.zc.route": route} for route in ("inline", "exchange")}
+
+
+def run(
+    scale: float = 1.0, only: Iterable[str] = (*SHAPES, *LINKS), repeats: int = 3
+) -> list[dict[str, Any]]:
+    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
+    shapes, links = ([name for name in only if name in kind] for kind in (SHAPES, LINKS))
+    with two_hosts() as cluster:
+        compare = partial(_compare, cluster, repeats=repeats)
+        rows = compare({"auto": ZC}, [("unlimited", shape) for shape in shapes], scale)
+        cases = [(link, shape) for link in links for shape in SHAPES]
+        return rows + compare(ROUTES, cases, scale / 4)
+
+
+def _compare(
+    cluster: Cluster,
+    routes: dict[str, dict[str, str]],
+    cases: list[tuple[str, str]],
+    scale: float,
+    repeats: int,
+) -> list[dict[str, Any]]:
+    if not cases:
+        return []
+    stock = _time(cluster, {}, cases, scale, repeats)
+    rows: list[dict[str, Any]] = [
+        {"link": link, "shape": shape, "stock_s": timing.seconds, "stock_link_mb": timing.seen}
+        for (link, shape), timing in zip(cases, stock, strict=True)
+    ]
+    for route, conf in routes.items():
+        timings = _time(cluster, conf, cases, scale, repeats)
+        for row, base, timing in zip(rows, stock, timings, strict=True):
+            row[f"{route}_x"] = harness.speedup(base, timing)
+            row[f"{route}_link_mb"] = timing.seen
+    return rows
+
+
+def _time(
+    cluster: Cluster, conf: dict[str, str], cases: list[tuple[str, str]], scale: float, repeats: int
+) -> list[harness.Timing]:
+    """All in one application, since executors take long to start. `seen` is the megabytes sent."""
+    timings = []
+    cluster.limit(None)
+    with application(cluster.conf | conf, cluster.master) as sc:
+        for shape in dict.fromkeys(shape for _, shape in cases):
+            shuffle.job(SHAPES[shape], scale / 50, sc)
+        for link, shape in cases:
+            cluster.limit(LINKS[link])
+            times, sent = [], cluster.sent_bytes()
+            for _ in range(repeats):
+                sc._jvm.System.gc()  # lets Spark drop the last shuffle
+                start = time.perf_counter()
+                result = shuffle.job(SHAPES[shape], scale, sc)
+                times.append(time.perf_counter() - start)
+            megabytes = (cluster.sent_bytes() - sent) // repeats >> 20
+            timings.append(harness.Timing(statistics.median(times), result, megabytes))
+        stats = zc_serializer.stats(sc)
+        assert bool(stats.inline_records or stats.exchange_records) == bool(conf), stats
+        assert conf != ROUTES["exchange"] or (stats.fetched_bytes and not stats.inline_records)
+    return timings
+
+
+if __name__ == "__main__":
+    harness.main(run, [*SHAPES, *LINKS])

@@ -1,0 +1,152 @@
+"""Real executors from `local-cluster`. Faults that need a network are in test_two_hosts.py."""
+
+import gc
+import os
+import resource
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+import zc_serializer.spark
+from spark_itask.application import ZC, application
+from tests.zc_serializer.space import strike
+from tests.zc_serializer.space.rig import ended, eventually
+from tests.zc_serializer.space.strike import PHASES, Job, started
+from zc_serializer.space import route
+from zc_serializer.space.plan import VARIABLE, Charter
+
+pytestmark = pytest.mark.spark
+MASTER = "local-cluster[2,1,1024]"
+APART = {"spark.shuffle.readHostLocalDisk": "false"}
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with application() as sc:
+        return strike.answer(strike.source(sc))
+
+
+@contextmanager
+def cluster(chunks, conf, master=MASTER):
+    """Checks at the end that the application has left nothing."""
+    conf = {**ZC, **strike.CONF, "spark.zc.dir": str(chunks), "spark.log.level": "OFF", **conf}
+    with application(conf, master) as sc:
+        if master == MASTER:
+            eventually(lambda: zc_serializer.spark.plan(sc).executors == 2, 60)
+        sc.chunks = lambda: list(chunks.rglob("*.chunk"))
+        yield sc
+        ours = started("zc_serializer.space")
+    eventually(lambda: all(map(ended, ours)))
+    assert not list(chunks.iterdir())
+
+
+class TestExecutorsThatFetch:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def sc(cls, expected, tmp_path_factory):
+        with cluster(tmp_path_factory.mktemp("chunks"), APART) as sc:
+            yield sc
+
+    @pytest.mark.smoke
+    def test_stocks_answer_and_chunks_go_with_their_shuffle(self, sc, expected):
+        assert strike.answer(strike.source(sc)) == expected
+        stats = zc_serializer.stats(sc)
+        assert stats.exchange_records == strike.MAPS * strike.RECORDS
+        assert 0 < stats.fetched_bytes < stats.exchange_bytes
+        eventually(lambda: (gc.collect(), sc._jvm.System.gc()) and not sc.chunks())
+
+    def test_zero_change_between_two_executors(self, sc):
+        assert strike.blocks_a_record(sc) <= 0.2
+
+    def test_the_secret_is_not_in_sparks_settings(self, sc):
+        secret = Charter.decode(sc.environment[VARIABLE]).secret
+        shown = sc._jsc.sc().getConf().toDebugString(), [p.cmdline() for p in started("")]
+        assert secret not in repr(shown)
+        assert secret not in sc.parallelize([0], 1).map(lambda _: repr(os.environ)).first()
+
+    def test_a_handler_for_bad_records_does_not_hide_a_lost_chunk(self, sc):
+        def count_good(pairs):
+            count = 0
+            while True:
+                try:
+                    count += bool(next(pairs))
+                except StopIteration:
+                    return [count]
+                except Exception:
+                    continue
+
+        shuffled = strike.source(sc).partitionBy(2)
+        total = shuffled.count()
+        strike.delete(sc.chunks())
+        assert shuffled.mapPartitions(count_good).sum() == total
+
+    def test_disk_full_during_the_write(self, sc, expected):
+        def limited(pairs):
+            soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, hard))
+            yield from pairs
+            resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+        assert strike.answer(strike.source(sc).mapPartitions(limited)) == expected
+        assert any("File too large" in reason for reason in zc_serializer.stats(sc).fallbacks)
+
+    @pytest.mark.parametrize("phase", PHASES)
+    @pytest.mark.parametrize("fault", strike.FAULTS)
+    def test_fault(self, sc, expected, tmp_path, fault, phase):
+        assert strike.survive(sc, tmp_path, fault, phase) == expected
+
+    def test_metadata_server_gone_during_the_write(self, sc, expected, tmp_path):
+        assert Job(sc, tmp_path, "write").run(strike.kill_server) == expected
+        assert zc_serializer.stats(sc).fallbacks[route.NO_SERVER]
+
+
+class TestExecutorsThatShareFiles:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def sc(cls, expected, tmp_path_factory):
+        with cluster(tmp_path_factory.mktemp("chunks"), {"spark.zc.route": "auto"}) as sc:
+            yield sc
+
+    def test_auto_sends_images_and_nothing_is_copied(self, sc, expected):
+        assert strike.answer(strike.source(sc)) == expected
+        stats = zc_serializer.stats(sc)
+        assert stats.exchange_records and not stats.inline_records and not stats.fetched_bytes
+
+    @pytest.mark.parametrize("fault", ["chunk_damaged", "executor_killed"])
+    def test_fault_between_the_stages(self, sc, expected, tmp_path, fault):
+        assert strike.survive(sc, tmp_path, fault, "between") == expected
+
+
+def test_local_fails_clearly_and_the_next_action_recovers(expected, tmp_path):
+    with cluster(tmp_path, {}, "local[2]") as sc:
+        digests = strike.source(sc).partitionBy(strike.REDUCERS).mapPartitions(strike.digest)
+        assert digests.collect() == expected
+        strike.delete(sc.chunks()[:1])
+        with pytest.raises(Exception, match="run the action again"):
+            digests.collect()
+        assert digests.collect() == expected
+
+
+@pytest.mark.parametrize("with_jvm", [False, True])
+def test_driver_killed(tmp_path, with_jvm):
+    script = f"""
+from spark_itask.application import ZC, application
+with application({{**ZC, "spark.local.dir": {str(tmp_path)!r}}}) as sc:
+    shuffled = sc.range(100_000).map(lambda i: (i, i)).partitionBy(2)
+    print(shuffled.count(), flush=True)
+    input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as driver:
+        assert driver.stdout.readline() == b"100000\n" and list(tmp_path.rglob("*.chunk"))
+        family = psutil.Process(driver.pid).children(recursive=True)
+        driver.send_signal(signal.SIGKILL)
+        for process in family:
+            if with_jvm and process.name() == "java":
+                process.kill()
+    eventually(lambda: all(map(ended, family)))
+    assert not list(tmp_path.rglob("zc-*"))
