@@ -29,7 +29,7 @@ class MergeTable:
         if type(output) is DICT_ITEMS and kernel.weigh(output) > manager.allowance:
             # Its keys are distinct and it would fill the table, so folding it gains nothing.
             self.serialize()
-            self._spill(output)
+            self.spill(output)
             return
         source = iter(output)
         while pairs := kernel.take(source, BATCH)[0]:
@@ -45,9 +45,10 @@ class MergeTable:
     def serialize(self) -> None:
         table, self._table, self.held = self._table, {}, 0
         if table:
-            self._spill(table.items())
+            self.spill(table.items())
 
-    def _spill(self, pairs: Iterable[Any]) -> None:
+    def spill(self, pairs: Iterable[Any]) -> None:
+        """Puts pairs straight on disk, after any that are there."""
         self._buckets = self._buckets or Buckets(self._loop, by_hash(None))
         self._buckets.extend(pairs)
 

@@ -59,7 +59,10 @@ def weigh(record: Any, depth: int = 0, /) -> int:
         return 64 + len(record)
     if depth > 4 or isinstance(record, (type, ModuleType, FunctionType)):
         return 64
-    if kind.__module__.startswith(("numpy", "pandas", "pyarrow")):
+    if (
+        kind.__module__.startswith(("numpy", "pandas", "pyarrow"))
+        or kind.__name__ == "StoredValues"
+    ):
         return 64 + sum(weigher(record) for weigher in _table_weigher)
     parts = record if isinstance(record, (tuple, list)) else gc.get_referents(record)
     sample = parts if len(parts) <= 32 else parts[:: len(parts) // 8]

@@ -54,7 +54,8 @@ static int visit_referent(PyObject *referent, void *argument)
 static int is_table(PyTypeObject *type)
 {
     const char *name = type->tp_name;
-    return !strcmp(name, "DataFrame") || !strcmp(name, "Series") || !strncmp(name, "pyarrow.", 8);
+    return !strcmp(name, "DataFrame") || !strcmp(name, "Series") || !strncmp(name, "pyarrow.", 8) ||
+           !strcmp(name, "StoredValues");
 }
 
 static Py_ssize_t weigh_object(PyObject *object, int depth)

@@ -1,0 +1,109 @@
+"""Spark's own operators on local[2] with memory to spare: stock, the plugin, and the floor."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from pyspark import cloudpickle
+
+import spark_itask
+from benchmarks import harness
+from spark_itask.application import OPERATORS, ZC
+
+MAPS = REDUCERS = 4
+STEP = 2_654_435_761
+PRIME = 1_000_000_007
+"""Record i has the key number i * STEP % PRIME % keys, so keys come in no order."""
+
+
+class Case(NamedTuple):
+    records: int
+    keys: int
+    apply: Callable[[Any, Any], Any]
+    """The operator, on an RDD and (for a join) a second one."""
+    measure: Callable[[Any], int]
+    """The number that the job adds up for each value of the result."""
+    inputs: int = 1
+
+
+CASES = {
+    "reduceByKey": Case(4_000_000, 1_000_000, lambda a, _: a.reduceByKey(operator.add), int),
+    "groupByKey": Case(3_000_000, 1_000_000, lambda a, _: a.groupByKey(), sum),
+    "join": Case(1_000_000, 1_000_000, lambda a, b: a.join(b, REDUCERS), sum, inputs=2),
+    "sortByKey": Case(3_000_000, PRIME, lambda a, _: a.sortByKey(), int),
+    "reduceByKey-few-keys": Case(8_000_000, 1000, lambda a, _: a.reduceByKey(operator.add), int),
+    "groupByKey-few-keys": Case(6_000_000, 1000, lambda a, _: a.groupByKey(), sum),
+    "distinct": Case(3_000_000, PRIME, lambda a, _: a.distinct(), int),
+    "repartition": Case(4_000_000, PRIME, lambda a, _: a.repartition(REDUCERS), int),
+    "tiny": Case(8, 4, lambda a, _: a.reduceByKey(operator.add), int),
+}
+
+
+def sizes(case: Case, scale: float) -> tuple[int, int]:
+    return max(int(case.records * scale), MAPS), max(int(case.keys * min(scale, 1)), 1)
+
+
+def spans(case: Case, scale: float, side: int) -> list[range]:
+    """The record numbers of each partition. A join's second input continues the first."""
+    total = sizes(case, scale)[0]
+    edges = [side * total + part * total // MAPS for part in range(MAPS + 1)]
+    return list(map(range, edges, edges[1:]))
+
+
+def pairs(keys: int, partition: Iterable[range]) -> Iterator[tuple[str, int]]:
+    return ((f"key{i * STEP % PRIME % keys}", i) for span in partition for i in span)
+
+
+def summary(measure: Callable[[Any], int], records: Iterable[Any]) -> Iterator[tuple[int, int]]:
+    count = total = 0
+    for _, value in records:
+        count += 1
+        total += measure(value)
+    yield count, total
+
+
+def totals(summaries: Iterable[tuple[int, int]]) -> tuple[int, ...]:
+    return tuple(map(sum, zip(*summaries, strict=True)))
+
+
+def source(case: Case, scale: float, side: int, sc: Any) -> Any:
+    numbers = sc.parallelize(spans(case, scale, side), MAPS)
+    return numbers.mapPartitions(partial(pairs, sizes(case, scale)[1]))
+
+
+def job(name: str, scale: float, sc: Any) -> Any:
+    case = CASES[name]
+    result = case.apply(source(case, scale, 0, sc), source(case, scale, 1, sc))
+    summaries = result.mapPartitions(partial(summary, case.measure)).collect()
+    # Which partition a record lands in is part of the result, except after a repartition.
+    return totals(summaries) if name == "repartition" else summaries
+
+
+def floor(name: str, scale: float, sc: Any) -> Any:
+    """The same stages, which make and read every record and shuffle none."""
+    case, read = CASES[name], partial(summary, int)
+    made = [source(case, scale, side, sc).mapPartitions(read) for side in range(case.inputs)]
+    if name == "sortByKey":
+        made[0].collect()  # the pass that finds the bounds
+    return sc.union(made).partitionBy(REDUCERS).keys().sum()
+
+
+def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
+    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
+    table = []
+    for name in only:
+        measure = partial(harness.measure, repeats=15 if name == "tiny" else repeats)
+        stock = measure(work := partial(job, name, scale))
+        row: dict[str, Any] = {"case": name, "stock_s": stock.seconds}
+        for label, conf in {"operators": OPERATORS, "both": {**OPERATORS, **ZC}}.items():
+            plugin = measure(work, conf, observe=spark_itask.stats)
+            assert plugin.seen.tasks or name == "repartition", "the operators did not run"
+            row |= {f"{label}_s": plugin.seconds, f"{label}_x": harness.speedup(stock, plugin)}
+        row["floor_s"] = measure(partial(floor, name, scale), {**OPERATORS, **ZC}).seconds
+        table.append(row)
+    return table
+
+
+if __name__ == "__main__":
+    harness.main(run, CASES)

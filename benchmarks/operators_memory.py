@@ -1,0 +1,175 @@
+"""Eight jobs of Spark's own operators under spark.executor.pyspark.memory=200m, on local[1]."""
+
+import operator
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from py4j.protocol import Py4JJavaError
+from pyspark import cloudpickle
+
+import spark_itask
+from benchmarks import harness
+from spark_itask.application import OPERATORS, ZC, application
+
+CAP = {"spark.executor.pyspark.memory": "200m"}
+SETUPS = {"stock": {}, "operators": OPERATORS, "both": {**OPERATORS, **ZC}}
+PATIENCE = 60
+"""Seconds until stock is given up: at its limit, a worker can spin for ever."""
+
+
+def text(number: int, length: int) -> str:
+    return f"{number:010}" * (length // 10)
+
+
+def numbers(sc: Any, count: int, make: Callable[[int], Any]) -> Any:
+    halves = [range(count // 2), range(count // 2, count)]
+    return sc.parallelize(halves, 2).mapPartitions(lambda part: map(make, next(part)))
+
+
+def digest(texts: Iterable[str]) -> Iterator[tuple[int, int, int]]:
+    count = length = total = 0
+    for value in texts:
+        count += 1
+        length += len(value)
+        total += int(value[:10])
+    yield count, length, total
+
+
+def digested(rdd: Any, texts: Callable[[Any], Iterable[str]]) -> tuple[int, ...]:
+    parts = rdd.mapPartitions(lambda records: digest(texts(records))).collect()
+    return tuple(map(sum, zip(*parts, strict=True)))
+
+
+def values(pairs: Iterable[Any]) -> Iterable[Any]:
+    return map(operator.itemgetter(1), pairs)
+
+
+def members(groups: Iterable[Any]) -> Iterator[str]:
+    return (value for _, group in groups for value in group)
+
+
+def ascending(pairs: Iterable[tuple[int, str]]) -> Iterator[str]:
+    last = -1
+    for key, value in pairs:
+        assert last <= key, "the keys are out of order"
+        last = key
+        yield value
+
+
+def distinct_keys(sc: Any, count: int) -> Any:
+    return digested(numbers(sc, count, lambda i: (i, text(i, 100))).reduceByKey(max), values)
+
+
+def scattered(sc: Any, count: int) -> Any:
+    return numbers(sc, count, lambda i: (i * 2_654_435_761 % 2**32, text(i, 300)))
+
+
+def growing_values(sc: Any, count: int) -> Any:
+    pieces = numbers(sc, 100 * count, lambda i: (i % count, text(i, 3000)))
+    return digested(pieces.reduceByKey(operator.add), values)
+
+
+def skewed(sc: Any, count: int) -> Any:
+    """Nine records in ten have one key."""
+    return numbers(sc, count, lambda i: ("hot" if i % 10 else i, text(i, 300)))
+
+
+def hot_join(sc: Any, count: int) -> Any:
+    names = sc.parallelize([("hot", 0)] + [(i, 0) for i in range(0, min(count, 1000), 10)], 2)
+    joined = skewed(sc, count).join(names, 2)
+    return digested(joined, lambda pairs: (both[0] for _, both in pairs))
+
+
+def each_once(length: int, count: int) -> tuple[int, ...]:
+    return count, count * length, count * (count - 1) // 2
+
+
+def joined_once(count: int) -> tuple[int, ...]:
+    unmatched = range(1000, count, 10)
+    kept = count - len(unmatched)
+    return kept, kept * 300, count * (count - 1) // 2 - sum(unmatched)
+
+
+class Case(NamedTuple):
+    job: Callable[[Any, int], Any]
+    size: int
+    expected: Callable[[int], tuple[int, ...]]
+
+
+CASES = {
+    "reduceByKey": Case(distinct_keys, 4_000_000, partial(each_once, 100)),
+    "groupByKey": Case(
+        lambda sc, n: digested(scattered(sc, n).groupByKey(), members),
+        2_000_000,
+        partial(each_once, 300),
+    ),
+    "sortByKey": Case(
+        lambda sc, n: digested(scattered(sc, n).sortByKey(), ascending),
+        2_000_000,
+        partial(each_once, 300),
+    ),
+    "distinct": Case(
+        lambda sc, n: digested(numbers(sc, n, lambda i: text(i, 100)).distinct(), iter),
+        4_000_000,
+        partial(each_once, 100),
+    ),
+    "growing-values": Case(growing_values, 2000, partial(each_once, 300_000)),
+    "hot-group": Case(
+        lambda sc, n: digested(skewed(sc, n).groupByKey(), members),
+        2_000_000,
+        partial(each_once, 300),
+    ),
+    "hot-join": Case(hot_join, 2_000_000, joined_once),
+    "repartition": Case(
+        lambda sc, n: digested(numbers(sc, n, lambda i: text(i, 10**7)).repartition(2), iter),
+        40,
+        partial(each_once, 10**7),
+    ),
+}
+
+
+def attempt(case: Case, scale: float, setup: str) -> dict[str, Any]:
+    count = max(int(case.size * scale), 2)
+    with application({**CAP, **SETUPS[setup]}, "local[1]") as sc:
+        timer = threading.Timer(PATIENCE, sc.cancelAllJobs)
+        if setup == "stock":
+            timer.start()
+        start = time.perf_counter()
+        try:
+            result = case.job(sc, count)
+        except Py4JJavaError as error:
+            if setup != "stock":
+                raise
+            return {"stock": "MemoryError" if "MemoryError" in str(error) else "fails"}
+        finally:
+            timer.cancel()
+        row: dict[str, Any] = {f"{setup}_s": time.perf_counter() - start}
+        assert result == case.expected(count), (result, case.expected(count))
+        if setup == "both":
+            stats = spark_itask.stats(sc)
+            row |= {"interrupts": stats.interrupts, "spilled_mb": stats.bytes_spilled >> 20}
+        return row
+
+
+def run(
+    scale: float = 1.0,
+    only: Iterable[str] = CASES,
+    repeats: int = 1,
+    setups: Iterable[str] = SETUPS,
+) -> list[dict[str, Any]]:
+    """Each job runs once for each setup, whatever `repeats` is."""
+    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
+    table = []
+    for name in only:
+        row: dict[str, Any] = {"case": name}
+        for setup in setups:
+            row |= attempt(CASES[name], scale, setup)
+        table.append(row)
+    return table
+
+
+if __name__ == "__main__":
+    harness.main(run, CASES)

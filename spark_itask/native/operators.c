@@ -1,0 +1,318 @@
+/* What happens to records on their way into and out of the operators' tables. */
+#include "operators.h"
+
+static PyObject *no_arguments, *zero, *name_data, *name_index, *name_maxindex;
+
+static PyObject *stream_next(Stream *stream)
+{
+    if (stream->busy)
+        return PyErr_Format(PyExc_ValueError, "this iterator is already being read");
+    if (!stream->held[0])
+        return NULL;
+    stream->busy = 1;
+    PyObject *record = stream->next(stream);
+    stream->busy = 0;
+    return record;
+}
+
+static int stream_traverse(Stream *stream, visitproc visit, void *arg)
+{
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(stream->held); i++)
+        Py_VISIT(stream->held[i]);
+    return 0;
+}
+
+static int stream_clear(Stream *stream)
+{
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(stream->held); i++)
+        Py_CLEAR(stream->held[i]);
+    return 0;
+}
+
+static void stream_dealloc(Stream *stream)
+{
+    PyObject_GC_UnTrack(stream);
+    stream_clear(stream);
+    Py_TYPE(stream)->tp_free(stream);
+}
+
+static PyTypeObject StreamType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native.Stream",
+    .tp_basicsize = sizeof(Stream),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_dealloc = (destructor)stream_dealloc,
+    .tp_traverse = (traverseproc)stream_traverse,
+    .tp_clear = (inquiry)stream_clear,
+    .tp_iter = PyObject_SelfIter,
+    .tp_iternext = (iternextfunc)stream_next,
+};
+
+PyObject *stream_new(PyObject *(*next)(Stream *), PyObject *first, PyObject *second,
+                     Py_ssize_t option)
+{
+    Stream *stream = (Stream *)StreamType.tp_alloc(&StreamType, 0);
+    if (stream) {
+        stream->next = next;
+        stream->held[0] = Py_NewRef(first);
+        stream->held[1] = Py_XNewRef(second);
+        stream->option = option;
+    }
+    return (PyObject *)stream;
+}
+
+/* The interpreter does the unpacking, so that its errors are the usual ones. */
+int unpack_any(PyObject *record, PyObject **key, PyObject **value)
+{
+    static PyObject *as_pair;
+    if (!as_pair) {
+        PyObject *portable = PyImport_ImportModule("spark_itask.operators.portable");
+        as_pair = portable ? PyObject_GetAttrString(portable, "as_pair") : NULL;
+        Py_XDECREF(portable);
+    }
+    PyObject *pair = as_pair ? PyObject_CallOneArg(as_pair, record) : NULL;
+    int status = pair ? unpack_pair(pair, key, value) : -1;
+    Py_XDECREF(pair);
+    return status;
+}
+
+static PyObject *tag_next(Stream *stream)
+{
+    PyObject *record = itask_next(stream->held[0]), *key = NULL, *value = NULL;
+    if (!record)
+        return NULL;
+    if (!stream->option || is_exact_pair(record)) {
+        unpack_pair(record, &key, &value);
+    } else if ((key = PyObject_GetItem(record, zero))) {
+        PyObject *one = PyLong_FromLong(1);
+        value = PyObject_GetItem(record, one);
+        Py_DECREF(one);
+    }
+    Py_DECREF(record);
+    if (!value)
+        itask_disarm_stop_iteration();
+    return pair_of(key, pair_of(Py_NewRef(stream->held[1]), value));
+}
+
+static PyObject *tag(PyObject *module, PyObject *args)
+{
+    PyObject *source, *side;
+    int indexed;
+    if (!PyArg_ParseTuple(args, "OO!p", &source, &PyLong_Type, &side, &indexed) ||
+        need_iterator(source))
+        return NULL;
+    return stream_new(tag_next, source, side, indexed);
+}
+
+/* The next (key, sides) of a stream of rows. */
+static PyObject *next_row(PyObject *rows, Py_ssize_t least_sides)
+{
+    PyObject *row = itask_next(rows);
+    if (row && !(is_exact_pair(row) && PyTuple_CheckExact(PyTuple_GET_ITEM(row, 1)) &&
+                 PyTuple_GET_SIZE(PyTuple_GET_ITEM(row, 1)) >= least_sides)) {
+        Py_CLEAR(row);
+        PyErr_SetString(PyExc_TypeError, "a row is a key and a tuple of groups");
+    }
+    return row;
+}
+
+static PyObject *result_of(PyObject *kind, PyObject *values)
+{
+    Py_ssize_t length = PyObject_Size(values);
+    PyObject *count = length < 0 ? NULL : PyLong_FromSsize_t(length);
+    PyObject *result =
+        count ? PyBaseObject_Type.tp_new((PyTypeObject *)kind, no_arguments, NULL) : NULL;
+    if (result && (PyObject_SetAttr(result, name_data, values) ||
+                   PyObject_SetAttr(result, name_index, zero) ||
+                   PyObject_SetAttr(result, name_maxindex, count)))
+        Py_CLEAR(result);
+    Py_XDECREF(count);
+    return result;
+}
+
+static PyObject *results_next(Stream *stream)
+{
+    PyObject *row = next_row(stream->held[0], 1), *kind = stream->held[1];
+    if (!row)
+        return NULL;
+    PyObject *sides = PyTuple_GET_ITEM(row, 1), *value;
+    if (stream->option) {
+        value = result_of(kind, PyTuple_GET_ITEM(sides, 0));
+    } else {
+        value = PyTuple_New(PyTuple_GET_SIZE(sides));
+        for (Py_ssize_t i = 0; value && i < PyTuple_GET_SIZE(sides); i++) {
+            PyObject *result = result_of(kind, PyTuple_GET_ITEM(sides, i));
+            if (result)
+                PyTuple_SET_ITEM(value, i, result);
+            else
+                Py_CLEAR(value);
+        }
+    }
+    PyObject *pair = pair_of(Py_NewRef(PyTuple_GET_ITEM(row, 0)), value);
+    Py_DECREF(row);
+    return pair;
+}
+
+static PyObject *results(PyObject *module, PyObject *args)
+{
+    PyObject *rows, *kind;
+    int single;
+    if (!PyArg_ParseTuple(args, "OO!p", &rows, &PyType_Type, &kind, &single) || need_iterator(rows))
+        return NULL;
+    return stream_new(results_next, rows, kind, single);
+}
+
+enum { ROWS, KEY, LEFTS, LEFT, RIGHT_GROUP, RIGHTS }; /* what a join holds */
+enum { KEEP_LEFT = 1, KEEP_RIGHT = 2 };
+
+/* Starts on a row's product. A row with just one record in it gives that at once. */
+static PyObject *join_row(Stream *stream, PyObject *row)
+{
+    PyObject *key = PyTuple_GET_ITEM(row, 0), *sides = PyTuple_GET_ITEM(row, 1);
+    PyObject *left = PyTuple_GET_ITEM(sides, 0), *right = PyTuple_GET_ITEM(sides, 1);
+    Py_ssize_t lefts = PyObject_Size(left), rights = lefts < 0 ? -1 : PyObject_Size(right);
+    if (rights < 0 || (!lefts && !(stream->option & KEEP_RIGHT)) ||
+        (!rights && !(stream->option & KEEP_LEFT)))
+        return NULL;
+    if (lefts <= 1 && rights <= 1 && PyList_CheckExact(left) && PyList_CheckExact(right))
+        return pair_of(Py_NewRef(key),
+                       pair_of(Py_NewRef(lefts ? PyList_GET_ITEM(left, 0) : Py_None),
+                               Py_NewRef(rights ? PyList_GET_ITEM(right, 0) : Py_None)));
+    PyObject *missing = PyTuple_Pack(1, Py_None);
+    if (missing) {
+        Py_XSETREF(stream->held[KEY], Py_NewRef(key));
+        Py_XSETREF(stream->held[RIGHT_GROUP], Py_NewRef(rights ? right : missing));
+        Py_XSETREF(stream->held[LEFTS], PyObject_GetIter(lefts ? left : missing));
+        Py_DECREF(missing);
+    }
+    return NULL;
+}
+
+static PyObject *join_next(Stream *stream)
+{
+    PyObject **held = stream->held;
+    do {
+        if (held[RIGHTS]) {
+            PyObject *right = itask_next(held[RIGHTS]);
+            if (right)
+                return pair_of(Py_NewRef(held[KEY]), pair_of(Py_NewRef(held[LEFT]), right));
+            Py_CLEAR(held[RIGHTS]);
+        } else if (held[LEFTS]) {
+            Py_XSETREF(held[LEFT], itask_next(held[LEFTS]));
+            if (held[LEFT]) {
+                held[RIGHTS] = PyObject_GetIter(held[RIGHT_GROUP]);
+            } else {
+                Py_CLEAR(held[LEFTS]);
+                Py_CLEAR(held[RIGHT_GROUP]);
+            }
+        } else {
+            PyObject *row = next_row(held[ROWS], 2);
+            if (!row)
+                return NULL;
+            PyObject *only = join_row(stream, row);
+            Py_DECREF(row);
+            if (only)
+                return only;
+        }
+    } while (!PyErr_Occurred());
+    return NULL;
+}
+
+static PyObject *join(PyObject *module, PyObject *args)
+{
+    PyObject *rows;
+    int left, right;
+    if (!PyArg_ParseTuple(args, "Opp", &rows, &left, &right) || need_iterator(rows))
+        return NULL;
+    return stream_new(join_next, rows, NULL, left * KEEP_LEFT | right * KEEP_RIGHT);
+}
+
+/* PySpark's portable_hash. `function` is that, for the tuples that iterate in their own way. */
+static Py_hash_t spark_hash(PyObject *key, PyObject *function)
+{
+    if (!PyTuple_Check(key))
+        return key == Py_None ? 0 : PyObject_Hash(key);
+    if (Py_TYPE(key)->tp_iter != PyTuple_Type.tp_iter ||
+        Py_TYPE(key)->tp_as_sequence->sq_length != PyTuple_Type.tp_as_sequence->sq_length) {
+        PyObject *answer = PyObject_CallOneArg(function, key);
+        Py_hash_t hash = answer ? PyLong_AsSsize_t(answer) : -1;
+        Py_XDECREF(answer);
+        return hash;
+    }
+    if (Py_EnterRecursiveCall(" while hashing a key"))
+        return -1;
+    size_t mixed = 0x345678;
+    Py_hash_t item = 0;
+    for (Py_ssize_t i = 0; item != -1 && i < PyTuple_GET_SIZE(key); i++) {
+        item = spark_hash(PyTuple_GET_ITEM(key, i), function);
+        mixed = (mixed ^ (size_t)item) * 1000003 & PY_SSIZE_T_MAX;
+    }
+    Py_LeaveRecursiveCall();
+    return item == -1 ? -1 : (Py_hash_t)mixed ^ PyTuple_GET_SIZE(key);
+}
+
+static PyObject *reducer_of(PyObject *key, PyObject *function, int is_default, PyObject *count)
+{
+    Py_ssize_t reducers = is_default ? PyLong_AsSsize_t(count) : 0;
+    if (reducers > 0) {
+        Py_hash_t hash = spark_hash(key, function), rest = hash % reducers;
+        return hash == -1 ? NULL : PyLong_FromSsize_t(rest < 0 ? rest + reducers : rest);
+    }
+    PyObject *answer = reducers < 0 && PyErr_Occurred() ? NULL : PyObject_CallOneArg(function, key);
+    PyObject *reducer = answer ? PyNumber_Remainder(answer, count) : NULL;
+    Py_XDECREF(answer);
+    return reducer;
+}
+
+static int add_to_batch(PyObject *batches, PyObject *reducer, PyObject *pair)
+{
+    PyObject *batch = PyDict_GetItemWithError(batches, reducer);
+    if (batch)
+        return PyList_Append(batch, pair);
+    batch = PyErr_Occurred() ? NULL : Py_BuildValue("[O]", pair);
+    int status = batch ? PyDict_SetItem(batches, reducer, batch) : -1;
+    Py_XDECREF(batch);
+    return status;
+}
+
+static PyObject *scatter(PyObject *module, PyObject *args)
+{
+    PyObject *source, *function, *count, *pair, *key, *value;
+    Py_ssize_t most, weight = 0;
+    int is_default, status = 0;
+    if (!PyArg_ParseTuple(args, "OOpOn", &source, &function, &is_default, &count, &most) ||
+        need_iterator(source))
+        return NULL;
+    PyObject *batches = PyDict_New();
+    while (batches && !status && weight < most && (pair = itask_next(source))) {
+        if (!is_exact_pair(pair))
+            Py_SETREF(pair, unpack_any(pair, &key, &value) ? NULL : pair_of(key, value));
+        if (!pair)
+            break;
+        PyObject *reducer = reducer_of(PyTuple_GET_ITEM(pair, 0), function, is_default, count);
+        status = reducer ? add_to_batch(batches, reducer, pair) : -1;
+        weight += status ? 0 : itask_weigh(pair);
+        Py_XDECREF(reducer);
+        Py_DECREF(pair);
+    }
+    if (PyErr_Occurred())
+        Py_CLEAR(batches);
+    return batches;
+}
+
+static PyMethodDef functions[] = {
+    {"tag", tag, METH_VARARGS, NULL},
+    {"results", results, METH_VARARGS, NULL},
+    {"join", join, METH_VARARGS, NULL},
+    {"scatter", scatter, METH_VARARGS, NULL},
+    {0},
+};
+
+int operators_init(PyObject *module)
+{
+    return !(no_arguments = PyTuple_New(0)) || !(zero = PyLong_FromLong(0)) ||
+           !(name_data = PyUnicode_InternFromString("data")) ||
+           !(name_index = PyUnicode_InternFromString("index")) ||
+           !(name_maxindex = PyUnicode_InternFromString("maxindex")) ||
+           PyType_Ready(&StreamType) || PyModule_AddFunctions(module, functions) ||
+           operators_tables_init(module) || operators_sort_init(module);
+}

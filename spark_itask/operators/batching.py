@@ -1,0 +1,38 @@
+"""Frames for Spark's own shuffle, bounded by bytes. Stock's are bounded by a count of records."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from spark_itask import kernel
+from spark_itask.operators.loops import scatter
+
+Dumps = Callable[[list[Any]], bytes]
+FRAME = 256 << 10
+_REDUCER = struct.Struct("!q")
+
+
+def keyed_frames(
+    dumps: Dumps, place: Callable[[Any], Any], is_default: bool, reducers: int, pairs: Iterable[Any]
+) -> Iterator[bytes]:
+    """A reducer's number, then a batch for it, and so on: for when the serializer is off."""
+    source, most = iter(pairs), min(max(reducers * FRAME // 8, 2 << 20), 16 << 20)
+    while batches := scatter(source, place, is_default, reducers, most):
+        for reducer in list(batches):
+            yield _REDUCER.pack(reducer)
+            yield dumps(batches.pop(reducer))
+
+
+def even_frames(dumps: Dumps, least: int, reducers: int, records: Iterable[Any]) -> Iterator[bytes]:
+    """Frames for the JVM to deal in turn. The cuts depend on the records alone, as retries need.
+
+    They start as stock's, `least` records long, and grow to 2% of what each reducer has had.
+    """
+    source, sent = iter(records), 0
+    while batch := kernel.take(islice(source, max(least, sent // (50 * reducers))), FRAME)[0]:
+        sent += len(batch)
+        frame = dumps(batch)
+        del batch
+        yield frame
+        del frame

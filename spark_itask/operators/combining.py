@@ -1,0 +1,65 @@
+"""combineByKey, and so reduceByKey, aggregateByKey, foldByKey and distinct."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from spark_itask.errors import brief
+from spark_itask.merging import MergeTable
+from spark_itask.operators.loops import Combiner
+from spark_itask.operators.running import MapSideLoop, Outputs, holding
+from spark_itask.scale_loop import ScaleLoop
+
+
+@dataclass(frozen=True)
+class Aggregator:
+    """The user's three functions. None keeps the first value as it is, without a call."""
+
+    name: str
+    create: Callable[[Any], Any] | None
+    merge_value: Callable[[Any, Any], Any] | None
+    merge_combiners: Callable[[Any, Any], Any] | None
+    guard: Callable[[Any], Any]
+    """Wraps a function so that its StopIteration becomes the error that stock raises."""
+
+    def after_shuffle(self) -> "Aggregator":
+        return Aggregator(self.name, None, self.merge_combiners, self.merge_combiners, self.guard)
+
+
+def combine_early(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
+    """Before a shuffle. A key may come out once for each slice."""
+    with MapSideLoop(aggregator.name) as loop:
+        for piece in loop.slices(records):
+            yield _filled(loop, aggregator, piece).pairs()
+
+
+def combine(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
+    """One pair a key, in order of first appearance."""
+    with ScaleLoop(aggregator.name, slow_start=False) as loop:
+        merge = aggregator.merge_combiners
+        spilled = MergeTable(loop, _first if merge is None else aggregator.guard(merge))
+        for piece in loop.slices(records):
+            table = _filled(loop, aggregator, piece)
+            if loop.is_only_call():
+                yield table.pairs()
+                return
+            loop.subject = partial(str, _name_heaviest(table))
+            spilled.spill(table.pairs())
+        yield spilled.merged()
+
+
+def _filled(loop: ScaleLoop, aggregator: Aggregator, piece: Iterable[Any]) -> Combiner:
+    table = Combiner(aggregator.create, aggregator.merge_value)
+    loop.subject = partial(_name_heaviest, table)
+    with holding():
+        aggregator.guard(table.fill)(piece)
+    return table
+
+
+def _name_heaviest(table: Combiner) -> str:
+    return f"the combined value of the key {brief(table.heaviest())}" if len(table) else ""
+
+
+def _first(kept: Any, other: Any) -> Any:
+    return kept

@@ -1,0 +1,154 @@
+"""groupByKey, cogroup and the joins. Pieces and rows are described in portable.py."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from operator import itemgetter
+from typing import Any
+
+from spark_itask import kernel
+from spark_itask.buckets import Bucket, Buckets, by_hash
+from spark_itask.ledger import Rank
+from spark_itask.operators.loops import Grouper, join, results, tag
+from spark_itask.operators.portable import Pair, Row
+from spark_itask.operators.running import MapSideLoop, Outputs, holding
+from spark_itask.operators.stored_values import StoredValues, has_stretches, store
+from spark_itask.scale_loop import ScaleLoop
+from spark_itask.sorted_runs import SortedRuns, by_key
+from spark_itask.spill_file import BATCH, SpillFile
+
+PROBE = 1 << 14
+"""The records that show whether grouping before the shuffle pays."""
+_PLAIN = (str, int, float, bytes, bool, type(None))
+
+
+@dataclass(frozen=True)
+class Grouping:
+    name: str
+    sides: int
+    product: str
+    """What is made of the rows: "results" or "join". By name, as an executor may lack the C."""
+    options: tuple[Any, ...]
+    default_placement: bool = True
+    """False for a user's partitionFunc, which stock calls once a key and may be slow."""
+
+    def finish(self, rows: Iterator[Row]) -> Iterator[Pair]:
+        return (join if self.product == "join" else results)(rows, *self.options)
+
+
+def label(grouping: Grouping, side: int, records: Iterable[Any]) -> Iterator[Pair]:
+    return tag(iter(records), side, grouping.name != "groupByKey")
+
+
+def group_early(grouping: Grouping, side: int, records: Iterable[Any]) -> Outputs:
+    """Before a shuffle: sends a key once for many values, unless keys hardly ever repeat."""
+    pieces = label(grouping, side, records)
+    with MapSideLoop(grouping.name) as loop:
+        for piece in loop.slices(pieces):
+            table = Grouper(grouping.sides)
+            with holding():
+                table.fill(islice(piece, PROBE))
+                streams = (
+                    len(table) > PROBE * 15 // 16
+                    and piece.count == PROBE
+                    and grouping.default_placement
+                    and is_plain(table.last_key())
+                )
+                if not streams:
+                    table.fill(piece)
+            yield _pieces(table.rows(), side)
+            if streams:
+                loop.count("map tasks that streamed")
+                break
+        else:
+            return
+    yield pieces
+
+
+def is_plain(value: Any) -> bool:
+    """Immutable, and cheap to send."""
+    return all(type(part) in _PLAIN for part in (value if type(value) is tuple else [value]))
+
+
+def _pieces(rows: Iterator[Row], side: int) -> Iterator[Pair]:
+    for key, groups in rows:
+        if len(values := groups[side]) == 1:
+            yield key, (side, values[0])
+        else:
+            source = iter(values)
+            while batch := kernel.take(source, BATCH)[0]:
+                yield key, (side, *batch)
+
+
+def group(grouping: Grouping, pieces: Iterable[Pair]) -> Outputs:
+    """Keys in order of first appearance, and the values of each in the order that they came."""
+    with ScaleLoop(grouping.name, slow_start=False) as loop:
+        spilled = _SpilledGroups(loop, grouping.sides)
+        for piece in loop.slices(pieces):
+            table = Grouper(grouping.sides)
+            with holding():
+                table.fill(piece)
+            if loop.is_only_call():
+                yield grouping.finish(table.rows())
+                return
+            spilled.add(table)
+        yield grouping.finish(spilled.rows())
+
+
+class _SpilledGroups:
+    """Rows in hash buckets. The bulk of a large group is written once, beside the buckets."""
+
+    def __init__(self, loop: ScaleLoop, sides: int) -> None:
+        self._loop, self._sides = loop, sides
+        self._buckets = Buckets(loop, by_hash(None))
+        self._file = SpillFile(loop)
+        self._stored = False
+
+    def add(self, table: Grouper) -> None:
+        self._buckets.extend(self._light_rows(table))
+
+    def rows(self) -> Iterator[Row]:
+        loop = self._loop
+        loop.rank = Rank.MERGER
+        runs = SortedRuns(loop, by_key(itemgetter(0)))
+        waiting = self._buckets.finish()
+        while waiting:
+            loop.admit()
+            bucket = waiting.pop()
+            if not self._gather(bucket, runs):
+                waiting += self._buckets.split(bucket, loop.room // 4)
+        rows = map(itemgetter(1), runs.merged())
+        return self._with_stored_values(rows) if self._stored else rows
+
+    def _gather(self, bucket: Bucket, runs: SortedRuns) -> bool:
+        """Adds the bucket's rows as a run by first position, unless it has to be split."""
+        loop = self._loop
+        if bucket.divisible and bucket.weight > loop.room:
+            return False
+        table, firsts = Grouper(self._sides), bytearray()
+        for rows, positions in bucket.batches:
+            firsts += table.refill(rows, positions)
+            if loop.pressed():
+                if bucket.divisible:
+                    return False
+                rows, table = list(self._light_rows(table)), Grouper(self._sides)
+                table.refill(rows, b"")
+                loop.admit()
+        runs.add(zip(memoryview(firsts).cast("q"), self._light_rows(table), strict=True))
+        return True
+
+    def _light_rows(self, table: Grouper) -> Iterator[Row]:
+        return table.rows(self._store, BATCH // 64 if self._loop.forced else BATCH)
+
+    def _store(self, values: list[Any], weight: int) -> Any:
+        self._stored = True
+        return store(self._file, values, weight)
+
+    def _with_stored_values(self, rows: Iterator[Row]) -> Iterator[Row]:
+        on_disk = partial(StoredValues, self._file)
+        for key, groups in rows:
+            if any(map(has_stretches, groups)):
+                self._loop.count("groups on disk")
+                groups = tuple(on_disk(own) if has_stretches(own) else own for own in groups)
+            yield key, groups

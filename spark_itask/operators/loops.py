@@ -1,0 +1,30 @@
+"""The operators' per-record loops, from wherever the runtime's own come."""
+
+from typing import TYPE_CHECKING
+
+from spark_itask import kernel
+
+if TYPE_CHECKING or not kernel.NATIVE:
+    from spark_itask.operators.portable import (
+        Combiner,
+        Grouper,
+        join,
+        release,
+        results,
+        scatter,
+        sort_plain,
+        tag,
+    )
+else:
+    from spark_itask._native import (
+        Combiner,
+        Grouper,
+        join,
+        release,
+        results,
+        scatter,
+        sort_plain,
+        tag,
+    )
+
+__all__ = ["Combiner", "Grouper", "join", "release", "results", "scatter", "sort_plain", "tag"]

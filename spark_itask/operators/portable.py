@@ -1,0 +1,153 @@
+"""The operators' loops in Python: what runs without the C extension, and its specification.
+
+Grouped values have two forms. A *piece* is `(key, (side, value, ...))`, and is what gets shuffled;
+the side says which input of a join the values are from. A *row* is `(key, (group, ...))`, with one
+group for each side.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from spark_itask import kernel
+
+Pair = tuple[Any, Any]
+Row = tuple[Any, tuple[Any, ...]]
+Store = Callable[[list[Any], int], Any]
+
+
+def as_pair(record: Any) -> Pair:
+    key, value = record
+    return key, value
+
+
+def _emptying(table: dict[Any, Any]) -> Iterator[Pair]:
+    keys, values = list(table), list(table.values())
+    table.clear()
+    return zip(release(keys), release(values), strict=True)
+
+
+class Combiner:
+    """One value a key. A `create` or `merge` of None keeps the first value as it is."""
+
+    def __init__(
+        self, create: Callable[[Any], Any] | None, merge: Callable[[Any, Any], Any] | None, /
+    ) -> None:
+        self._create, self._merge = create, merge
+        self._table: dict[Any, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def fill(self, pairs: Iterator[Any], /) -> None:
+        table, create, merge = self._table, self._create, self._merge
+        for key, value in pairs:
+            if key not in table:
+                table[key] = value if create is None else create(value)
+            elif merge is not None:
+                table[key] = merge(table[key], value)
+
+    def heaviest(self) -> Any:
+        """The key of the heaviest value."""
+        return max(self._table.items(), key=lambda pair: kernel.weigh(pair[1]), default=[None])[0]
+
+    def pairs(self) -> Iterator[Pair]:
+        """Empties the table, in order of first appearance. It takes nothing more after that."""
+        return _emptying(self._table)
+
+
+class Grouper:
+    """The values of each key and side, in the order that they came."""
+
+    def __init__(self, sides: int, /) -> None:
+        self._sides = range(sides)
+        self._table: dict[Any, tuple[list[Any], ...]] = {}
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def fill(self, pieces: Iterator[Pair], /) -> None:
+        for key, piece in pieces:
+            self._groups(key)[piece[0]].extend(piece[1:])
+
+    def refill(self, rows: list[Row], positions: bytes, /) -> bytes:
+        """Adds rows. Of their positions, one int64 each, it returns those of the new keys."""
+        firsts = bytearray()
+        for index, (key, groups) in enumerate(rows):
+            if key not in self._table:
+                firsts += positions[8 * index : 8 * index + 8]
+            for own, more in zip(self._groups(key), groups, strict=True):
+                own += more
+        return bytes(firsts)
+
+    def last_key(self) -> Any:
+        return next(reversed(self._table), None)
+
+    def rows(self, store: Store | None = None, most: int = 0, /) -> Iterator[Row]:
+        """Empties the table, in order of first appearance. It takes nothing more after that.
+
+        Each stretch of a group that weighs `most` is replaced by `store(values, weight)`.
+        """
+        rows = _emptying(self._table)
+        if store is None:
+            return rows
+        return ((key, tuple(_stored(own, store, most) for own in groups)) for key, groups in rows)
+
+    def _groups(self, key: Any) -> tuple[list[Any], ...]:
+        if key not in self._table:
+            self._table[key] = tuple([] for _ in self._sides)
+        return self._table[key]
+
+
+def _stored(values: list[Any], store: Store, most: int) -> list[Any]:
+    source, shorter = release(values), []
+    while (taken := kernel.take(source, most))[1] >= most:
+        shorter.append(store(*taken))
+    return shorter + taken[0]
+
+
+def tag(records: Iterator[Any], side: int, indexed: bool, /) -> Iterator[Pair]:
+    """A piece for each pair. `indexed` reads a record as stock's joins do, by [0] and [1]."""
+    if indexed:
+        return ((record[0], (side, record[1])) for record in records)
+    return ((key, (side, value)) for key, value in records)
+
+
+def results(rows: Iterator[Row], kind: type, single: bool, /) -> Iterator[Pair]:
+    """Wraps each group in `kind`, PySpark's ResultIterable. `single` leaves out the tuple."""
+    if single:
+        return ((key, kind(groups[0])) for key, groups in rows)
+    return ((key, tuple(map(kind, groups))) for key, groups in rows)
+
+
+def join(rows: Iterator[Row], keep_left: bool, keep_right: bool, /) -> Iterator[Pair]:
+    """The product of each row's two groups. A kept side with no match is paired with None."""
+    for key, (lefts, rights) in rows:
+        if (len(lefts) or keep_right) and (len(rights) or keep_left):
+            for left in lefts or [None]:
+                for right in rights or [None]:
+                    yield key, (left, right)
+
+
+def scatter(
+    pairs: Iterator[Any], place: Callable[[Any], Any], is_default: bool, reducers: int, most: int, /
+) -> dict[int, list[Pair]]:
+    """The next `most` of weight, by reducer. `is_default` says that `place` is portable_hash."""
+    batches: dict[int, list[Pair]] = {}
+    for key, value in pairs:
+        batches.setdefault(place(key) % reducers, []).append(pair := (key, value))
+        most -= kernel.weigh(pair)
+        if most <= 0:
+            break
+    return batches
+
+
+def sort_plain(records: list[Any], keys: list[Any], reverse: bool, /) -> bool:
+    """Sorts the records by their keys, stably, or returns False and leaves that to list.sort."""
+    return False
+
+
+def release(records: list[Any], /) -> Iterator[Any]:
+    """The records, each of which the list lets go of as it is read."""
+    for index, record in enumerate(records):
+        records[index] = None
+        yield record

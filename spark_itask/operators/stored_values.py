@@ -1,0 +1,69 @@
+"""A hot key's values, which stay on disk while the user reads them."""
+
+from collections.abc import Iterator
+from itertools import chain, groupby
+from typing import Any, NamedTuple
+
+from spark_itask.spill_file import SpillFile
+
+
+class Stretch(NamedTuple):
+    """Stands in a group for consecutive values on disk. Those may include further stretches."""
+
+    offset: int
+    length: int
+    values: int
+    weight: int
+
+
+def has_stretches(group: list[Any]) -> bool:
+    return Stretch in map(type, group)
+
+
+def _stretches(group: list[Any]) -> list[Stretch]:
+    return [item for item in group if type(item) is Stretch] if has_stretches(group) else []
+
+
+def _count(group: list[Any], stretches: list[Stretch]) -> int:
+    return len(group) + sum(stretch.values - 1 for stretch in stretches)
+
+
+def store(file: SpillFile, values: list[Any], weight: int) -> Stretch:
+    inner = _stretches(values)
+    whole = weight + sum(stretch.weight for stretch in inner)
+    return Stretch(*file.write(values, weight), _count(values, inner), whole)
+
+
+class StoredValues:
+    """Can be read any number of times. It keeps its file open, and is pickled as a plain list."""
+
+    def __init__(self, file: SpillFile, group: list[Any]) -> None:
+        self._file, self._group = file, group
+        stretches = _stretches(group)
+        self._length = _count(group, stretches)
+        self.nbytes = sum(stretch.weight for stretch in stretches)
+        """What the runtime weighs it by, since whatever pickles it loads it."""
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self._batches())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
+
+    def __repr__(self) -> str:
+        return f"<{self._length} values on disk>"
+
+    def _batches(self) -> Iterator[list[Any]]:
+        waiting: list[list[Any] | Stretch] = [self._group]
+        while waiting:
+            item = waiting.pop()
+            batch = self._file.read(*item[:2])[0] if isinstance(item, Stretch) else item
+            if not has_stretches(batch):
+                yield batch
+                continue
+            for stored, run in groupby(reversed(batch), lambda value: type(value) is Stretch):
+                items = list(run)
+                waiting += items if stored else [items[::-1]]

@@ -1,0 +1,137 @@
+"""Stock PySpark is the oracle: for results, their order and partitions, and for errors."""
+
+import functools
+import operator
+import re
+
+import pytest
+
+import spark_itask
+from spark_itask.application import OPERATORS, ZC, application
+from tests.spark_itask.operators import pipelines
+
+pytestmark = pytest.mark.spark
+
+FORCED = {"spark.itask.forceInterrupts": "true"}
+SETUPS = {
+    "alone": OPERATORS,
+    "with the serializer": {**OPERATORS, **ZC},
+    "interrupted": {**OPERATORS, **FORCED},
+    "interrupted with the serializer": {**OPERATORS, **ZC, **FORCED},
+    "portable": {**OPERATORS, **FORCED, "spark.executorEnv.SPARK_ITASK_PORTABLE": "1"},
+}
+SEEDS = range(len(pipelines.STEPS))
+
+
+@functools.cache
+def on_stock(seeds):
+    with application() as sc:
+        outcomes = {seed: pipelines.outcome(sc, seed) for seed in seeds}
+        assert not spark_itask.stats(sc).tasks
+        return outcomes
+
+
+def compare(setup, seeds, wanted):
+    with application(SETUPS[setup]) as sc:
+        for seed in seeds:
+            assert pipelines.outcome(sc, seed) == wanted[seed], f"seed {seed}"
+        stats = spark_itask.stats(sc)
+    assert stats.tasks > len(seeds)
+    assert bool(stats.spills) == (FORCED.items() <= SETUPS[setup].items())
+
+
+@pytest.mark.parametrize(
+    ("setup", "seeds"),
+    [
+        pytest.param("alone", SEEDS, marks=pytest.mark.smoke),
+        ("with the serializer", SEEDS[::2]),
+        ("interrupted", SEEDS[1::2]),
+        pytest.param("interrupted with the serializer", SEEDS, marks=pytest.mark.smoke),
+        ("portable", SEEDS[::2]),
+    ],
+)
+def test_random_pipelines(setup, seeds):
+    compare(setup, seeds, on_stock(SEEDS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", SETUPS)
+def test_many_more_pipelines(setup):
+    seeds = range(100, 200)
+    compare(setup, seeds, on_stock(seeds))
+
+
+def users_function(*args):
+    raise KeyError("from the user")
+
+
+def stops(*args):
+    raise StopIteration("early")
+
+
+def mistakes(sc):
+    pairs, mixed = sc.parallelize([(1, 2)] * 9, 1), sc.parallelize([(1, 0), ("a", 0)] * 4, 1)
+    unhashable, triples = sc.parallelize([([], 1)], 1), sc.parallelize([(1, 2, 3)], 1)
+    return {
+        "unhashable in reduceByKey": lambda: unhashable.reduceByKey(max),
+        "unhashable in groupByKey": lambda: unhashable.groupByKey(),
+        "unhashable in join": lambda: pairs.join(unhashable),
+        "unhashable in distinct": lambda: unhashable.distinct(),
+        "triple in reduceByKey": lambda: triples.reduceByKey(max),
+        "triple in groupByKey": lambda: triples.groupByKey(),
+        "triple in join": lambda: triples.join(triples),
+        "number in join": lambda: pairs.join(pairs.keys()),
+        "incomparable": lambda: mixed.sortByKey(),
+        "incomparable in the sample": lambda: mixed.sortByKey(numPartitions=2),
+        "unpicklable": lambda: pairs.mapValues(lambda v: (x for x in ())).groupByKey(),
+        "combiner": lambda: pairs.reduceByKey(users_function),
+        "createCombiner": lambda: pairs.combineByKey(users_function, max, max),
+        "mergeCombiners": lambda: (pairs + pairs).combineByKey(abs, max, users_function),
+        "keyfunc": lambda: pairs.sortByKey(keyfunc=users_function),
+        "partitionFunc": lambda: pairs.groupByKey(2, users_function),
+        "StopIteration": lambda: pairs.reduceByKey(stops),
+        "no function": lambda: pairs.reduceByKey(None),
+        "no argument": lambda: pairs.reduceByKey(),
+        "no partitions": lambda: pairs.repartition(0),
+        "not an RDD": lambda: pairs.join([(1, 2)]),
+    }
+
+
+def what_happens(build):
+    """The records, or else the error and whether the user's frame is in its traceback."""
+    try:
+        return build().collect()
+    except Exception as error:
+        told = re.findall(r"^([\w.]+Error: .*)", str(error), re.MULTILINE)
+        if not told:
+            return repr(error)
+        # Which of two keys is compared with which depends on where the interrupts fell.
+        return told[-1].split(" between ")[0], "in users_function" in str(error)
+
+
+def test_mistakes_raise_what_stock_raises():
+    def outcomes(conf):
+        with application({**conf, "spark.log.level": "OFF"}) as sc:
+            return {name: what_happens(build) for name, build in mistakes(sc).items()}
+
+    wanted = outcomes({})
+    assert wanted["combiner"] == ("KeyError: 'from the user'", True)
+    assert outcomes(SETUPS["alone"]) == wanted
+    assert outcomes(SETUPS["interrupted with the serializer"]) == wanted
+
+
+def large_sort(sc):
+    pairs = sc.range(30_000, numSlices=3).map(lambda i: (i * 7919 % 10_007, i))
+    sizes = pairs.sortByKey(False, 4).glom().map(lambda part: (len(part), part[:3], part[-3:]))
+    return sizes.collect(), pairs.reduceByKey(operator.add).sortByKey().lookup(17)
+
+
+def test_sorts_have_stocks_bounds_with_one_pass_or_two(monkeypatch):
+    from spark_itask.operators import patch
+
+    with application() as sc:
+        wanted = large_sort(sc)
+    with application(OPERATORS) as sc:
+        assert large_sort(sc) == wanted
+        monkeypatch.setattr(patch, "MOST_CANDIDATES", 0)
+        assert large_sort(sc) == wanted
