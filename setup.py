@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: the C extensions and the start-up hook.
+"""What pyproject.toml cannot say: the C extensions, the start-up hook and the benchmarks' place.
 
 SPARK_ITASK_BUILD=strict makes a C warning or a missing compiler an error; =sanitize adds
 AddressSanitizer and UBSan. By default a failed build leaves the portable route.
@@ -27,6 +27,12 @@ class BuildWithHook(build_py):
         (top / "spark_itask.pth").write_text(
             "import _spark_itask_hook; _spark_itask_hook.install()\n"
         )
+        if not self.editable_mode:
+            # For `spark-itask bench`, without taking the name `benchmarks` in site-packages.
+            bundled = top / "spark_itask" / "bundled" / "benchmarks"
+            self.mkpath(str(bundled))
+            for source in glob("benchmarks/*.py"):
+                self.copy_file(source, str(bundled))
 
 
 setup(

@@ -5,6 +5,7 @@ from spark_itask.data_partition import DataPartition
 from spark_itask.decorator import current_slice, interruptible
 from spark_itask.errors import BrokenPromiseError, CannotFitError, SpillError
 from spark_itask.model import ITask, MITask
+from spark_itask.reporting import report
 from spark_itask.spark import stats
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "check",
     "current_slice",
     "interruptible",
+    "report",
     "stats",
 ]

@@ -56,6 +56,11 @@ def stats(sc: Any) -> Stats:
     return Stats.of(application.counts.value if application else {})
 
 
+def is_on(sc: Any) -> bool:
+    """Also of a context that has stopped."""
+    return _application(sc) is not None
+
+
 def plan(sc: Any) -> Plan | None:
     """What a shuffle defined now would tell its tasks."""
     application = _application(sc)

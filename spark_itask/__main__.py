@@ -1,0 +1,3 @@
+from spark_itask.cli.main import main
+
+raise SystemExit(main())

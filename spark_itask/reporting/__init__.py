@@ -1,0 +1,59 @@
+"""What the plugin has done in an application, for people to read."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import zc_serializer
+from spark_itask import spark
+from spark_itask.counters import Stats
+
+if TYPE_CHECKING:
+    from spark_itask.reporting.sections import Section
+
+
+# Every worker imports this module, so the methods import what they need.
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A snapshot. A notebook shows it, `print` gives it as text, and `save` as a page."""
+
+    _application: str
+    _itasks: Stats
+    _shuffles: "zc_serializer.Stats | None"  # None: the serializer is off
+
+    def save(self, path: "str | os.PathLike[str]") -> None:
+        """Writes one HTML page that needs no other file, no script and no network."""
+        from spark_itask.reporting import page
+
+        document = page.document(self._title(), self._sections())
+        with open(os.path.expanduser(path), "w", encoding="utf-8") as file:
+            file.write(document)
+
+    def __repr__(self) -> str:
+        from spark_itask.reporting import text
+
+        return text.render(self._title(), self._sections())
+
+    def _repr_html_(self) -> str:
+        from spark_itask.reporting import page
+
+        return page.fragment(self._title(), self._sections())
+
+    def _title(self) -> str:
+        from spark_itask.reporting.sections import printable
+
+        return f"spark-itask report: {printable(self._application)}"
+
+    def _sections(self) -> "list[Section]":
+        from spark_itask.reporting.sections import sections
+
+        return sections(self._itasks, self._shuffles)
+
+
+def report(sc: Any) -> Report:
+    """Memory, interrupts, routes and fallbacks so far. Takes a SparkContext or a SparkSession."""
+    from zc_serializer.spark import is_on
+
+    itasks = spark.stats(sc)
+    sc = getattr(sc, "sparkContext", sc)
+    return Report(sc.appName, itasks, zc_serializer.stats(sc) if is_on(sc) else None)

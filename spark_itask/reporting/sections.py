@@ -1,0 +1,107 @@
+"""What a report says, apart from how it is laid out."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import zc_serializer
+from spark_itask.counters import Sample, Stats
+from spark_itask.reporting.advice import advise
+from zc_serializer.settings import spell
+
+_CAUSE = "interrupts by "
+
+
+class Section(NamedTuple):
+    title: str
+    sentences: Sequence[str] = ()
+    table: Sequence[Sequence[str]] = ()  # the first row is the header
+    timeline: Sequence[Sample] = ()
+    advice: Sequence[tuple[str, str]] = ()  # what happened, and what to do about it
+
+
+def printable(name: str) -> str:
+    """Spells out what would steer a terminal, or could not be encoded."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
+def sections(itasks: Stats, shuffles: "zc_serializer.Stats | None") -> list[Section]:
+    if not itasks.functions and shuffles in (None, zc_serializer.Stats()):
+        nothing = "This application has done nothing yet with the plugin. Run an action first."
+        return [Section("Nothing yet", [nothing]), *_itasks(itasks), *_shuffles(shuffles)]
+    return [*_itasks(itasks), *_shuffles(shuffles)]
+
+
+def _itasks(stats: Stats) -> list[Section]:
+    if not stats.functions:
+        none = (
+            "No interruptible task has finished. Decorate a partition function with "
+            "@interruptible, or set spark.itask.operators=true."
+        )
+        return [Section("Interrupts and spills", [none])]
+    memory = [f"The most that one worker had resident was {spell(stats.peak_memory)}."]
+    if stats.limit:
+        memory.append(f"The limit was {stats.limit}.")
+    header = [
+        "function",
+        "tasks",
+        "records",
+        "interrupts",
+        "replays",
+        "spills",
+        "spilled",
+        "parked",
+        "peak",
+    ]
+    rows = [
+        [
+            printable(name),
+            *(f"{n:,}" for n in (own.tasks, own.records, own.interrupts, own.replays, own.spills)),
+            spell(own.bytes_spilled),
+            f"{own.seconds_parked:.1f} s",
+            spell(own.peak_memory),
+        ]
+        for name, own in stats.functions.items()
+    ]
+    causes = ", ".join(
+        f"{count:,} by {name.removeprefix(_CAUSE)}"
+        for name, count in stats.counters.items()
+        if name.startswith(_CAUSE)
+    )
+    return [
+        Section("Memory", memory, timeline=stats.timeline),
+        Section("Interrupts and spills", [f"Interrupts: {causes or 'none'}."], [header, *rows]),
+    ]
+
+
+def _shuffles(stats: "zc_serializer.Stats | None") -> list[Section]:
+    if stats is None:
+        off = "The serializer is off. Set spark.python.serializer=zc_serializer.ZCSerializer."
+        return [Section("Shuffles", [off])]
+    if stats == zc_serializer.Stats():
+        none = "The serializer is on, and no keyed RDD shuffle has run. DataFrames do not use it."
+        return [Section("Shuffles", [none])]
+    routes = [
+        ["route", "records", "bytes"],
+        ["exchange", f"{stats.exchange_records:,}", spell(stats.exchange_bytes)],
+        ["inline", f"{stats.inline_records:,}", spell(stats.inline_bytes)],
+    ]
+    savings = {
+        "of shared values was written only once": stats.deduplicated_bytes,
+        "of buffers arrived with no copy": stats.mapped_bytes,
+        "was fetched from other executors": stats.fetched_bytes,
+    }
+    notes = [f"{spell(amount)} {what}." for what, amount in savings.items() if amount]
+    advice = [
+        (f"{records:,} records: " * bool(records) + printable(reason), advise(reason))
+        for reason, records in sorted(stats.fallbacks.items(), key=lambda entry: -entry[1])
+    ]
+    if stats.reduced_values:
+        slow = f"{stats.reduced_values:,} values were copied through their __reduce__."
+        advice.append((slow, "Built-in types, named tuples and dataclasses are faster."))
+    if stats.copied_segments:
+        kept = f"{stats.copied_segments:,} segments were copied, since reducers kept many records."
+        advice.append((kept, "Nothing: this is what bounds the memory that kept records pin."))
+    return [
+        Section("Shuffles", notes, routes),
+        Section("Fallbacks", [] if advice else ["None."], advice=advice),
+    ]

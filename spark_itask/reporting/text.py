@@ -1,0 +1,38 @@
+"""A report as plain text."""
+
+from collections.abc import Iterator, Sequence
+
+from spark_itask.counters import Sample
+from spark_itask.reporting import chart
+from spark_itask.reporting.columns import columns
+from spark_itask.reporting.sections import Section
+from zc_serializer.settings import spell
+
+_WIDTH, _HEIGHT = 60, 6
+
+
+def render(title: str, sections: Sequence[Section]) -> str:
+    lines = [title]
+    for section in sections:
+        body = [*section.sentences, *_plot(section.timeline), *columns(section.table).splitlines()]
+        for what, todo in section.advice:
+            body += [what, f"  What to do: {todo}"]
+        lines += ["", section.title, *(f"  {line}".rstrip() for line in body)]
+    return "\n".join(lines)
+
+
+def _plot(timeline: Sequence[Sample]) -> Iterator[str]:
+    if not timeline:
+        return
+    axes = chart.Axes.of(timeline)
+    peaks, marks = [0] * _WIDTH, [" "] * _WIDTH
+    for sample in timeline:
+        at = round(axes.across(sample.time) * (_WIDTH - 1))
+        peaks[at] = max(peaks[at], round(sample.memory / axes.top * _HEIGHT), 1)
+        marks[at] = "^" if sample.interrupted else marks[at]
+    for level in range(_HEIGHT, 0, -1):
+        label = spell(axes.top) if level == _HEIGHT else ""
+        empty = "-" if level == _HEIGHT and axes.top == axes.limit else " "
+        yield f"{label:>9} |" + "".join("#" if peak >= level else empty for peak in peaks)
+    yield f"{'0':>9} +{''.join(marks).replace(' ', '-')} {axes.seconds:.1f} s"
+    yield f"{'':11}# the fullest worker, ^ an interrupt"
