@@ -101,6 +101,10 @@ def install() -> None:
     """Safe to call more than once, before or after PySpark is imported."""
     if "SPARK_ZC_SPACE" in os.environ and "SPARK_LOCAL_DIRS" in os.environ:
         _start_agent()
+    if "SPARK_ZC_QUICK_TASKS" in os.environ:
+        from zc_serializer.task_cost import serve_daemon
+
+        serve_daemon()
     for name in _CONTEXT_MODULES:
         if hasattr(sys.modules.get(name), "SparkContext"):
             return _wrap(sys.modules[name].SparkContext)

@@ -19,7 +19,7 @@ from pyspark import RDD, SparkContext
 from pyspark.serializers import CloudPickleSerializer
 from pyspark.traceback_utils import SCCallSiteSync
 
-from zc_serializer import counters
+from zc_serializer import counters, task_cost
 from zc_serializer.config import Config
 from zc_serializer.counters import Stats
 from zc_serializer.serializer import ZCSerializer
@@ -130,6 +130,7 @@ def _switch_on(sc: Any) -> None:
 
     space = ExchangeSpace(dict(sc._conf.getAll()), collect_garbage, executor_hosts)
     sc.environment.update(space.environment)
+    task_cost.request(sc.environment)
     sc._zc_application = _Application(space, sc.accumulator(Counter(), counters.Sum(True)))
 
 
@@ -198,15 +199,22 @@ def _unchanged(index: int, records: Any) -> Any:
     return records
 
 
+def input_of(stage: Any) -> tuple[Any, Any]:
+    """The JVM's RDD that a PipelinedRDD would read now, and the deserializer for it."""
+    handles = vars(stage._prev_jrdd).get("_zc_handles")
+    if handles is None or _is_wanted_whole(stage._prev_jrdd.rdd()):
+        return stage._prev_jrdd, stage._prev_jrdd_deserializer
+    return handles._jrdd, handles._jrdd_deserializer
+
+
 def _build_stage(build: Any, stage: Any) -> Any:
     """PipelinedRDD._jrdd. It is asked for when a job needs it, so a late `cache()` is seen."""
-    handles = None if stage._jrdd_val else vars(stage._prev_jrdd).get("_zc_handles")
-    if handles is None or _is_wanted_whole(stage._prev_jrdd.rdd()):
+    if stage._jrdd_val or "_zc_handles" not in vars(stage._prev_jrdd):
         return build(stage)
     # On a twin, because stages that are defined later copy these two fields.
-    inputs = {"_prev_jrdd": handles._jrdd, "_prev_jrdd_deserializer": handles._jrdd_deserializer}
     twin = object.__new__(type(stage))
-    vars(twin).update(vars(stage), **inputs)
+    vars(twin).update(vars(stage))
+    twin._prev_jrdd, twin._prev_jrdd_deserializer = input_of(stage)
     build(twin)
     stage._jrdd_deserializer, stage._id = twin._jrdd_deserializer, twin._id
     stage._jrdd_val = twin._jrdd_val
