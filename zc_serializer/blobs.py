@@ -14,7 +14,7 @@ from zc_serializer.errors import DamagedError
 from zc_serializer.space import ChunkReader, ChunkWriter, Extent
 
 # What a blob is to its reader; native/format.h has the same list.
-BYTES, STR, BYTEARRAY, MAPPING, READONLY_MAPPING, CLASS = range(6)
+BYTES, STR, BYTEARRAY, MAPPING, READONLY_MAPPING = range(5)
 LARGE = 8 << 10
 
 _REFERENCE = struct.Struct("<B?IQQQ")  # form, whether records may share one object, extent
@@ -97,7 +97,7 @@ class BlobReader:
         data = self.read(extent)
         value = data.decode("utf-8", "surrogatepass") if form == STR else data
         # Only what was one object for the sender: NumPy writes into the bytes of its own state.
-        if shared or form == CLASS:
+        if shared:
             if self._held_bytes > self._held_most:
                 self._held, self._held_bytes = {}, 0
             self._held[reference] = value

@@ -1,14 +1,16 @@
-"""The class sub-space: how instances of each class travel, and each class's pickle, made once."""
+"""The class sub-space: how instances of each class travel, and the table of classes."""
 
 import collections
+import dataclasses
 import datetime
 import decimal
 import enum
+import gc
 import io
-import pickle
+import reprlib
 import types
 from collections.abc import Callable
-from functools import lru_cache
+from inspect import isdatadescriptor
 from typing import Any
 
 # native/reduce.c has the same list.
@@ -18,12 +20,13 @@ BUFFERED = 2  # the same, but its buffers may arrive mapped
 GLOBAL = 3  # pickled on its own
 NAMED = 4  # a named tuple that overrides nothing that pickle calls
 ROW = 5
+DEFERRED = 6  # with its record, in a batch of Spark's own pickler
 
 _FROZEN_BASES = (enum.Enum, datetime.tzinfo, types.ModuleType)
-_FROZEN = {complex, range, datetime.time, datetime.timedelta, decimal.Decimal, types.CodeType}
+_FROZEN = {complex, range, datetime.time, datetime.timedelta, decimal.Decimal}
+_FROZEN_NAMES = {"fractions.Fraction", "re.Pattern", "uuid.UUID"}
+_NUMPY_CONSTANTS = {"numpy.dtype", "numpy.number", "numpy.bool", "numpy.bool_"}
 _BY_NAME = {
-    "fractions.Fraction": FROZEN,
-    "uuid.UUID": FROZEN,
     "numpy.ndarray": BUFFERED,
     "pyarrow.lib.Buffer": BUFFERED,
     "pyarrow.lib.ResizableBuffer": BUFFERED,
@@ -32,6 +35,22 @@ _BY_NAME = {
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__iter__")
 _PLAIN: Any = type(collections.namedtuple("Plain", "")())
 _GLOBALS_MOST = 4096
+_BY_VALUE_MOST = 64 << 10  # such a class is pickled again for every segment
+
+_ATOMS = (
+    str,
+    bytes,
+    int,
+    float,
+    types.NoneType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+_WRAPPERS = (classmethod, staticmethod, property)
+_WRAPPED = ("__func__", "fget", "fset")
+_GENERATORS = tuple(str(module.__file__) for module in (collections, dataclasses, reprlib))
 
 
 class Classes:
@@ -40,41 +59,124 @@ class Classes:
     def __init__(self, cloudpickle: Any) -> None:
         self._dumps = cloudpickle.dumps
         self._pickler = cloudpickle.CloudPickler(io.BytesIO(), 5)
-        self._pickles: dict[int, tuple[Any, bytes]] = {}
+        self._numbers: dict[int, int] = {}  # by id; _values keeps those valid
+        self._values: list[Any] = []
+        self._pickles: dict[int, bytes] = {}
+        self._by_value: set[int] = set()
+        self._refused: dict[int, Any] = {}
 
     def classify(self, cls: type) -> tuple[int, Callable[[Any], Any] | None]:
         """The kind, and what Spark's pickler would call in place of `__reduce_ex__`."""
-        if issubclass(cls, type):
+        if issubclass(cls, type) or cls is types.CodeType:
             return GLOBAL, None
         if cls is types.FunctionType:
             return PLAIN, self._pickler.reducer_override
         reducer = self._pickler.dispatch_table.get(cls)
-        if cls in _FROZEN or issubclass(cls, _FROZEN_BASES) or _is_numpy_constant(cls):
+        if _is_frozen(cls):
             return FROZEN, reducer
+        if self._has_state(cls):
+            return DEFERRED, None
         if reducer:
             return PLAIN, reducer
         return NAMED if _is_plain_named_tuple(cls) else _BY_NAME.get(_name(cls), PLAIN), None
 
-    def pickled(self, value: Any) -> bytes:
-        if id(value) not in self._pickles:
-            if len(self._pickles) == _GLOBALS_MOST:
-                self._pickles.clear()
-            self._pickles[id(value)] = value, self._dumps(value, 5)
-        return self._pickles[id(value)][1]
+    def number(self, value: Any) -> int:
+        """Raises for a value that cannot be pickled apart from the records that use it."""
+        if id(value) not in self._numbers:
+            if len(self._values) == _GLOBALS_MOST or id(value) in self._refused:
+                raise LookupError
+            self._refused[id(value)] = value
+            data, number = self._dumps(value, 5), len(self._values)
+            if isinstance(value, type) and self._is_by_value(value):
+                if len(data) > _BY_VALUE_MOST or self._has_state(value):
+                    raise LookupError
+                self._by_value.add(number)
+            del self._refused[id(value)]
+            self._numbers[id(value)], self._pickles[number] = number, data
+            self._values.append(value)
+        return self._numbers[id(value)]
+
+    def refresh(self) -> None:
+        """User code has run, and may have set attributes of the classes that travel by value."""
+        for number in self._by_value:
+            self._pickles.pop(number, None)
+
+    def pickle(self, number: int) -> bytes:
+        if number not in self._pickles:
+            self._pickles[number] = self._dumps(self._values[number], 5)
+        return self._pickles[number]
+
+    def _is_by_value(self, value: Any) -> bool:
+        return self._pickler.reducer_override(value) is not NotImplemented
+
+    def _has_state(self, cls: type) -> bool:
+        """Whether the class's pickle would take along an object that a record may hold too, such
+        as a sentinel or a registry. The two must then be in one pickle, to stay one object."""
+        waiting: list[Any] = [cls]
+        seen: dict[int, Any] = {}
+        while waiting:
+            if id(part := waiting.pop()) in seen:
+                continue
+            seen[id(part)] = part
+            if isinstance(part, (type, types.FunctionType)):
+                if self._is_by_value(part):
+                    waiting += _attributes(part) if isinstance(part, type) else _references(part)
+            elif isinstance(part, (tuple, frozenset)):
+                waiting += part
+            elif isinstance(part, _WRAPPERS):
+                waiting += [getattr(part, name, None) for name in _WRAPPED]
+            elif not (isinstance(part, _ATOMS) or _is_frozen(type(part)) or _is_machinery(part)):
+                return True
+        return False
 
 
-def class_loader() -> Callable[[bytes], Any]:
-    """One reduce task's `pickle.loads`, which loads each class once."""
-    return lru_cache(_GLOBALS_MOST)(pickle.loads)
+def _attributes(cls: type) -> list[Any]:
+    """Without the tables that Python, dataclasses, enums and named tuples keep on a class."""
+    return [
+        *cls.__bases__,
+        *(
+            value
+            for name, value in vars(cls).items()
+            if isinstance(value, (types.FunctionType, *_WRAPPERS))
+            or not ((name.startswith("_") and name.endswith("_")) or name == "_field_defaults")
+        ),
+    ]
+
+
+def _references(function: Any) -> list[Any]:
+    found = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    if function.__code__.co_filename.startswith(("<string>", "<frozen", *_GENERATORS)):
+        return found
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+        found += map(function.__globals__.get, code.co_names)
+    return [
+        *found,
+        *(value for cell in function.__closure__ or () for value in gc.get_referents(cell)),
+    ]
+
+
+def _is_machinery(value: Any) -> bool:
+    return type(value).__module__ in (
+        "_abc",
+        "dataclasses",
+        "logging",
+        "typing",
+    ) or isdatadescriptor(value)
+
+
+def _is_frozen(cls: type) -> bool:
+    return (
+        cls in _FROZEN
+        or issubclass(cls, _FROZEN_BASES)
+        or _name(cls) in _FROZEN_NAMES
+        or not _NUMPY_CONSTANTS.isdisjoint(map(_name, cls.__mro__))
+    )
 
 
 def _name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def _is_numpy_constant(cls: type) -> bool:
-    bases = {_name(base) for base in cls.__mro__}
-    return bool(bases & {"numpy.dtype", "numpy.number", "numpy.bool", "numpy.bool_"})
 
 
 def _is_plain_named_tuple(cls: Any) -> bool:

@@ -103,7 +103,7 @@ class Decoder:
         elif op == "BUILD":
             _set_state(stack[-2], stack.pop())
         elif op == "GLOBAL":
-            stack[-1] = self._host.global_of(stack[-1])
+            stack.append(self._host.global_of(program.count()))
         else:
             return False
         return True

@@ -21,8 +21,11 @@ BATCH = 4  # the next segment's deferred records, pickled
 BATCH_AT = 5  # the same, as an extent
 SEGMENT = 6
 SEGMENT_AT = 7
+GLOBAL = 8  # a number that the next segment uses, and the pickle of that class or function
+GLOBAL_AT = 9  # the same, with a blob reference
 
 EXTENT = struct.Struct("<IQQQ")
+NUMBER = struct.Struct("<H")
 _CHECKSUM = struct.Struct("<Q")
 _ITEM = struct.Struct("<BI")
 
@@ -36,6 +39,7 @@ class Piece:
     segment: memoryview | Extent
     batch: memoryview | Extent | None
     buffers: list[bytes]
+    globals: dict[int, tuple[bool, bytes]]  # number -> is it a reference, the bytes
 
 
 @dataclass
@@ -62,12 +66,13 @@ def parse(data: bytes) -> Handle:
     batch: memoryview | Extent | None = None
     buffers: list[bytes] = []
     blobs: list[Extent] = []
+    named: dict[int, tuple[bool, bytes]] = {}
     try:
         while at < len(view):
             tag, length = _ITEM.unpack_from(view, at)
             start, at = at + _ITEM.size, at + _ITEM.size + length
             body = view[start:at]
-            if at > len(view) or tag > SEGMENT_AT:
+            if at > len(view) or tag > GLOBAL_AT:
                 raise DamagedError("a handle holds an item that makes no sense")
             if tag == TABLE:
                 handle.table = bytes(body)
@@ -75,15 +80,17 @@ def parse(data: bytes) -> Handle:
                 handle.subspace = bytes(body)
             elif tag == BUFFER:
                 buffers.append(bytes(body))
+            elif tag in (GLOBAL, GLOBAL_AT):
+                named[NUMBER.unpack_from(body)[0]] = tag == GLOBAL_AT, bytes(body[NUMBER.size :])
             elif tag == BLOB:
                 blobs.append(Extent(*EXTENT.unpack(body)))
             elif tag in (BATCH, BATCH_AT):
                 batch = body if tag == BATCH else Extent(*EXTENT.unpack(body))
             else:
                 segment = body if tag == SEGMENT else Extent(*EXTENT.unpack(body))
-                handle.pieces.append(Piece(segment, batch, buffers))
+                handle.pieces.append(Piece(segment, batch, buffers, named))
                 handle.extents += [p for p in (segment, batch) if isinstance(p, Extent)] + blobs
-                batch, buffers, blobs = None, [], []
+                batch, buffers, blobs, named = None, [], [], {}
     except struct.error:
         raise DamagedError("a handle ends in the middle of an item") from None
     return handle

@@ -41,9 +41,9 @@ def size(conf: Mapping[str, str], name: str, least: int = 0, most: int = 1 << 50
         return None
     if match := _SIZE.fullmatch(value):
         number, unit, plain = match.groups()
-        amount = int(float(number) * 1024 ** "bkmgt".index(unit or plain or "m"))
+        amount = float(number) * 1024 ** "bkmgt".index(unit or plain or "m")
         if least <= amount <= most:
-            return amount
+            return int(amount)
     raise SettingError(
         name, conf[name], f"a size such as 512m or 2g, from {spell(least)} to {spell(most)}"
     )

@@ -8,7 +8,6 @@ from typing import Any
 
 from zc_serializer import extension, handle, header, segments
 from zc_serializer.blobs import BlobReader
-from zc_serializer.classes import class_loader
 from zc_serializer.space import ChunkReader, Extent
 
 _AHEAD_HANDLES = 16
@@ -23,13 +22,17 @@ class ShuffleReader:
         self._counts: Counter[str] = Counter()
         allowance = segments.allowance()
         self._blobs = BlobReader(chunks, self._counts, allowance // 4)
-        self.fetch, self.global_of = self._blobs.fetch, class_loader()
+        self.fetch = self._blobs.fetch
+        self._globals: dict[int, tuple[bytes, Any]] = {}  # number -> its pickle, its value
         self._fetched = 0
         if not extension.MISSING:
             extension.native.bound_waste(2 * allowance)
 
     def read(self, handles: Iterable[bytes]) -> Iterator[Any]:
         return chain.from_iterable(self._segments(handles))
+
+    def global_of(self, number: int) -> Any:
+        return self._globals[number][1]
 
     def _segments(self, handles: Iterable[bytes]) -> Iterator[Iterable[Any]]:
         try:
@@ -60,6 +63,9 @@ class ShuffleReader:
             room = bytearray if extension.MISSING else extension.native.Pages
             segment = self._blobs.read_into(room, segment)
         head = header.parse(segment, subspace)
+        # Loading a class that came by value resets its attributes. The batch's objects may be
+        # among those, so it comes last.
+        self._load_globals(piece)
         batch = self._unpickle(piece)
         if not head.address and len(memoryview(segment)) == header.SIZE:
             return batch
@@ -78,6 +84,13 @@ class ShuffleReader:
         self._counts["patched_segments"] += loader.patched
         self._counts["copied_segments"] += loader.copied
         return loader
+
+    def _load_globals(self, piece: handle.Piece) -> None:
+        before, self._globals = self._globals, {}
+        for number, (is_reference, data) in piece.globals.items():
+            data = self.fetch(data) if is_reference else data
+            same = number in before and before[number][0] == data
+            self._globals[number] = before[number] if same else (data, pickle.loads(data))
 
     def _unpickle(self, piece: handle.Piece) -> list[Any]:
         if piece.batch is None:

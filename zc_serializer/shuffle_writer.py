@@ -17,9 +17,11 @@ from zc_serializer.space import ChunkWriter, Unavailable
 _SEGMENT_STRIDE = 256 << 10
 _ITEMS_MOST = 100_000  # waiting to be sent, over all reducers
 _DEFERRED_MOST = 50_000
+_GLOBAL_INLINE_MOST = 256
 _PICKLED = (
-    "Records were pickled whole, because many share one large mutable value or they are nested "
-    "over 128 deep. Broadcast a shared value, and shuffle a key to it."
+    "Records were pickled whole. Either many share one large value (broadcast it), or their class "
+    "is defined in the script and refers to mutable data (move it to a module), or they are nested "
+    "over 128 deep."
 )
 
 
@@ -34,8 +36,9 @@ class ShuffleWriter:
         self._cloudpickle, self._dumps = cloudpickle, dumps
         self._allowance = segments.allowance()
         self._blobs = blobs.BlobWriter(chunks, self.counts, self._allowance // 4)
-        classes = Classes(cloudpickle)
-        self.classify, self.pickled = classes.classify, classes.pickled
+        self._classes = Classes(cloudpickle)
+        self.classify = self._classes.classify
+        self._globals: defaultdict[int, set[int]] = defaultdict(set)  # that each segment uses
         self._reason = extension.MISSING or chunks.reason  # why segments go inline
         self._stores_blobs = not extension.MISSING and chunks.blobs
         self._unsent: defaultdict[int, list[handle.Item]] = defaultdict(list)
@@ -56,6 +59,7 @@ class ShuffleWriter:
             records, due = iter(records), 0
             while due != portable.INPUT_ENDED:
                 due = partitioner.fill(records)
+                self._classes.refresh()
                 for reducer in [due] if due >= 0 else partitioner.waiting():
                     taken = partitioner.take(reducer, due < 0)
                     if taken and self._store(reducer, *taken):
@@ -84,6 +88,11 @@ class ShuffleWriter:
                 return reference, held
         return None
 
+    def number(self, reducer: int, value: Any) -> int:
+        number = self._classes.number(value)
+        self._globals[reducer].add(number)
+        return number
+
     def place(self, result: Any) -> int:
         split = result % self._reducers
         struct.pack("!q", split)  # raises what stock raises
@@ -106,6 +115,8 @@ class ShuffleWriter:
     ) -> bool:
         """True if the segment is inline, so that its handle should not wait."""
         header.write(segment, address, image_end, expanded)
+        for number in sorted(self._globals.pop(reducer, ())):
+            self._add_global(reducer, number)
         stored = True
         if deferred:
             stored = self._put(reducer, handle.BATCH, self._pickle(reducer, deferred))
@@ -135,6 +146,12 @@ class ShuffleWriter:
         self._add(reducer, tag, data)
         self.counts["inline_bytes"] += len(data)
         return False
+
+    def _add_global(self, reducer: int, number: int) -> None:
+        tag, data = handle.GLOBAL, self._classes.pickle(number)
+        if len(data) > _GLOBAL_INLINE_MOST and (stored := self.blob(reducer, data, blobs.BYTES)):
+            tag, data = handle.GLOBAL_AT, stored[0]
+        self._add(reducer, tag, handle.NUMBER.pack(number) + data)
 
     def _pickle(self, reducer: int, batch: list[Any]) -> bytes:
         references: list[bytes] = []
@@ -173,6 +190,6 @@ class ShuffleWriter:
     def _handle(self, reducer: int) -> bytes:
         items = self._unsent.pop(reducer)
         self._unsent_items -= sum(tag != handle.SUBSPACE for tag, _ in items)
-        if any(tag in (handle.BLOB, handle.BATCH_AT, handle.SEGMENT_AT) for tag, _ in items):
+        if self.counts["exchange_bytes"]:
             items.append((handle.TABLE, self._chunks.table()))
         return handle.encode(items)

@@ -135,8 +135,8 @@ class Harmless:
     def fetch(self, reference):
         return bytes(reference)
 
-    def global_of(self, pickled):
-        return Pair if b"Pair" in pickled else complex if b"complex" in pickled else list
+    def global_of(self, number):
+        return [Pair, complex, list][number]
 
 
 def test_fuzz_the_compact_decoder():

@@ -1,5 +1,6 @@
 """A received object is valid while anything refers to it, and its segment no longer than that."""
 
+import ast
 import ctypes
 import gc
 import os
@@ -220,3 +221,24 @@ class Lifetimes(RuleBasedStateMachine):
 
 TestLifetimes = Lifetimes.TestCase
 TestLifetimes.settings = settings(max_examples=max(40, settings().max_examples // 5))
+
+
+@forms
+def test_a_function_with_string_constants_pins_nothing(route, newly_pinned):
+    name = "".join(["na", "me"])
+    [(key, function)] = Wire(route).send([(name, lambda row: row["name"])]).receive()
+    churn()
+    assert function({key: 1}) == 1
+    del key, function
+    assert newly_pinned() == 0
+
+
+@forms
+def test_a_tuple_that_the_compiler_rewrites_keeps_its_old_items_valid(route):
+    constants = cross(("".join(["na", "me"]), chr(97), (1000, "".join(["pri", "nt"]))), route)
+    kept = constants[0], constants[2][1]
+    tree = ast.fix_missing_locations(ast.Expression(ast.Constant(constants)))
+    assert eval(compile(tree, "", "eval")) == ("name", "a", (1000, "print"))
+    del constants, tree
+    churn()
+    assert kept == ("name", "print")

@@ -1,13 +1,14 @@
 """Large buffers, and values that several records share."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
-from zc_serializer import segments
+from zc_serializer import extension, segments, shuffle_writer
 
 from .values import Plain, as_stock_gives
 from .wire import NATIVE_ROUTES, ROUTES, Wire, cross
@@ -148,8 +149,6 @@ def test_a_widely_shared_array_is_stored_once_even_when_its_records_are_pickled(
 
 @pytest.mark.parametrize("route", ["image", "compact"])
 def test_staging_is_bounded_whatever_the_reducers(route, monkeypatch):
-    from zc_serializer import extension
-
     monkeypatch.setattr(segments, "allowance", lambda: MB)
     made, real = [], extension.native.Partitioner
     monkeypatch.setattr(
@@ -168,3 +167,67 @@ def test_disk_full_during_the_write_loses_nothing(room):
     wire = Wire(room=room).send(records, 2)
     assert [wire.receive(0), wire.receive(1)] == [records[::2], records[1::2]]
     assert wire.counts["fallback:The disk is full."] == wire.counts["inline_records"] > 0
+
+
+def shared_by_all(value):
+    return lambda: ((i, value) for i in range(3000))
+
+
+def children():
+    parent = []
+    parent += [Plain(parent) for _ in range(3000)]
+    return enumerate(parent)
+
+
+def counting_context():
+    context = {"table": [str(i) for i in range(20_000)], "count": 0}
+    for context["count"] in range(3000):
+        yield context["count"], context
+
+
+@pytest.mark.parametrize("route", ["image", "compact"])
+@pytest.mark.parametrize(
+    "records",
+    [
+        shared_by_all(tuple(f"word{i}" for i in range(5000))),
+        shared_by_all(frozenset(f"word{i}" for i in range(5000))),
+        shared_by_all("x" * 300_000),
+        children,
+        counting_context,
+    ],
+    ids=["tuple", "frozenset", "str", "children", "counter"],
+)
+def test_the_cost_of_sharing_is_not_size_times_records(route, records):
+    wire = Wire(route).send(records(), 3)
+    assert wire.counts["exchange_bytes"] + wire.counts["inline_bytes"] < 25 * MB  # of 100 or more
+    assert [key for key, _ in wire.receive(1)] == list(range(1, 3000, 3))
+
+
+def test_a_large_immutable_value_is_stored_once():
+    words = tuple(f"word{i}" for i in range(20_000))
+    wire = Wire().send(((i, words) for i in range(20_000)), 4)
+    assert wire.size < 4 * MB  # the records, one image of it, and one program
+    assert wire.counts["pickled_records"] == 0
+    assert wire.receive(3)[-1] == (19_999, words)
+
+
+def test_the_writer_lets_go_of_large_values_inside_shared_tuples(monkeypatch):
+    monkeypatch.setattr(segments, "allowance", lambda: 2 * MB)
+
+    def records():
+        for i in range(100):
+            row = ("name", bytes([i]) * (MB // 2))
+            yield i, row
+
+    tracemalloc.start()
+    try:
+        Wire().send(records())
+        assert tracemalloc.get_traced_memory()[1] < 8 * MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_segment_whose_blobs_were_announced_earlier_still_names_its_chunks(monkeypatch):
+    monkeypatch.setattr(shuffle_writer, "_ITEMS_MOST", 0)
+    records = [(0, "x" * 9000), *((1, i) for i in range(20_000))]
+    assert Wire("compact-blobs").send(records, 2).receive(0) == records[:1]

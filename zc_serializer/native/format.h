@@ -35,7 +35,7 @@
     X(CALL)      /* callable, arguments -> */                                                     \
     X(NEW)       /* class, n arguments -> class.__new__(class, ...) */                            \
     X(BUILD)     /* object, state -> object */                                                    \
-    X(GLOBAL)    /* pickle -> the class or function in it */                                      \
+    X(GLOBAL)    /* the class or function that the sender numbered n */                           \
     X(POP)       /* drops n */                                                                    \
     X(NOTE)      /* remembers the top for this record */                                          \
     X(NOTED)     /* the i-th latest of those */                                                   \
@@ -50,7 +50,7 @@ enum { OPS(X) };
 #undef X
 
 /* What a blob is to its reader; blobs.py has the same list. */
-enum { AS_BYTES, AS_STR, AS_BYTEARRAY, AS_MAPPING, AS_READONLY_MAPPING, AS_CLASS };
+enum { AS_BYTES, AS_STR, AS_BYTEARRAY, AS_MAPPING, AS_READONLY_MAPPING };
 
 /* The class sub-space: all that an image may point to outside itself. */
 enum {

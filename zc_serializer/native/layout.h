@@ -49,6 +49,13 @@ static inline void mark_shared(void *o) {
 /* Whether anything but its parent, and the caller's `held` references, may lead to `o`. */
 static inline bool is_shared(PyObject *o, size_t held) { return (COUNT(o) & ~IDLE) > 1 + held; }
 
+/* Images do not count their references to singletons, yet CPython may drop one (see pages.c). */
+static inline void make_permanent(PyObject *o) {
+#if !HAS_IMMORTALS
+    COUNT(o) += IDLE << 8;
+#endif
+}
+
 static inline bool in_use(PyObject *o) {
     /* The intern table's references are not counted. */
     return (COUNT(o) != IDLE && COUNT(o) != 2 * IDLE) ||

@@ -11,6 +11,19 @@ int subspace_init(PyObject *module);
 int image_patch(char *image, size_t end, uintptr_t laid_out_for, const uintptr_t *theirs,
                 bool rehash);
 
+static inline bool is_singleton(PyObject *o) {
+    int64_t v;
+    if (PyLong_CheckExact(o))
+        return int_value(o, &v) && v >= -5 && v <= 256 && o == subspace[SINGLE_ZERO + v];
+    if (PyUnicode_CheckExact(o) && PyUnicode_GET_LENGTH(o) == 1 && PyUnicode_KIND(o) == 1)
+        return o == subspace[SINGLE_CHAR + *PyUnicode_1BYTE_DATA(o)];
+    if (PyBytes_CheckExact(o) && Py_SIZE(o) == 1)
+        return o == subspace[SINGLE_BYTE + *(uint8_t *)PyBytes_AS_STRING(o)];
+    for (int i = SINGLE_NONE; i <= SINGLE_BYTES; i++)
+        if (o == subspace[i]) return true;
+    return false;
+}
+
 /* pages.c: private memory that holds one segment's objects, from HEADER_SIZE to `end`. */
 typedef struct Block {
     char *start;
@@ -54,7 +67,7 @@ int reduce_init(void);
 extern PyObject *DamagedError;
 #define NAMES(X)                                                                                  \
     X(__dict__) X(__fields__) X(__reduce_ex__) X(__setstate__) X(address) X(append)               \
-    X(classify) X(extend) X(global_of) X(pickled) X(place) X(unpack)
+    X(classify) X(extend) X(place) X(unpack)
 #define X(name) extern PyObject *name_##name;
 NAMES(X)
 #undef X

@@ -44,12 +44,22 @@ void block_recycle(Block *block) {
     unmap(block);
 }
 
+/* The compiler swaps a constant tuple's items for their interned twins, and drops references that
+ * the image never counted. Counts in such a block say nothing, so it is kept for good. */
+static inline bool was_rewritten(Block *block, PyObject *tuple) {
+    for (Py_ssize_t i = 0; i < Py_SIZE(tuple); i++) {
+        PyObject *item = ITEMS(tuple)[i];
+        if ((uintptr_t)item - (uintptr_t)block->start >= block->end && !is_singleton(item)) return true;
+    }
+    return false;
+}
+
 /* Also frees what C code attached to its strings, if it gets to the end. */
 static bool is_idle(Block *block) {
     bool strings = false;
     for (char *at = block->start + HEADER_SIZE, *end = block->start + block->end; at < end;) {
         PyObject *o = object_at(at);
-        if (in_use(o)) return false;
+        if (in_use(o) || (Py_TYPE(o) == &PyTuple_Type && was_rewritten(block, o))) return false;
         strings |= Py_TYPE(o) == &PyUnicode_Type && str_has_caches(o);
         at += image_size(o);
     }

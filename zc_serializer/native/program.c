@@ -82,17 +82,6 @@ static PyObject *make_bytes(Loader *l, const uint8_t *data, size_t n) {
     return PyBytes_FromStringAndSize((const char *)data, (Py_ssize_t)n);
 }
 
-static bool is_singleton(PyObject *o) {
-    int64_t v;
-    if (PyLong_CheckExact(o))
-        return int_value(o, &v) && v >= -5 && v <= 256 && o == subspace[SINGLE_ZERO + v];
-    if (PyUnicode_CheckExact(o) && PyUnicode_GET_LENGTH(o) == 1 && PyUnicode_KIND(o) == 1)
-        return o == subspace[SINGLE_CHAR + *PyUnicode_1BYTE_DATA(o)];
-    for (int i = SINGLE_NONE; i <= SINGLE_BYTES; i++)
-        if (o == subspace[i]) return true;
-    return false;
-}
-
 /* Moves the top n values into a new heap tuple of that type. */
 static PyObject *pop_tuple(Loader *l, PyTypeObject *type, size_t n) {
     PyObject *tuple = type == &PyTuple_Type ? PyTuple_New((Py_ssize_t)n) : type->tp_alloc(type, (Py_ssize_t)n);
@@ -300,11 +289,7 @@ static int run(Loader *l, const uint8_t **from, const uint8_t *end, bool nested)
             if ((op == OP_BUILD ? rebuild_state : rebuild_fields)(top[0], top[1]) < 0) return -1;
             stack_cut(stack, stack->length - 1);
             continue;
-        case OP_GLOBAL:
-            INPUTS(1);
-            o = PyObject_CallMethodOneArg(l->host, name_global_of, top[0]);
-            stack_cut(stack, stack->length - 1);
-            break;
+        case OP_GLOBAL: VARINT(); o = PyObject_CallMethod(l->host, "global_of", "k", n); break;
 
         case OP_POP: VARINT(); NEED(stack->length >= n); stack_cut(stack, stack->length - n); continue;
         case OP_NOTE:

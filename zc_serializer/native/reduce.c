@@ -7,7 +7,7 @@
 #include <datetime.h>
 
 /* What classes.py says of a type. */
-enum { KIND_PLAIN, KIND_FROZEN, KIND_BUFFERED, KIND_GLOBAL, KIND_NAMED, KIND_ROW };
+enum { KIND_PLAIN, KIND_FROZEN, KIND_BUFFERED, KIND_GLOBAL, KIND_NAMED, KIND_ROW, KIND_DEFERRED };
 
 #define CLASSES_MOST 4096
 #define HOOK_WORK 1024 /* see repeats.c */
@@ -44,17 +44,18 @@ static PyObject *classify(Writer *w, PyObject *type) {
 
 /* A class, or anything else that pickle finds by name. */
 static int put_global(Writer *w, PyObject *o) {
-    PyObject *pickled = PyObject_CallMethodOneArg(w->host, name_pickled, o);
-    if (!pickled) return FAILED;
-    int status = put_binary(w, pickled, AS_CLASS, false);
-    Py_DECREF(pickled);
-    return status < 0 || put_op(w, OP_GLOBAL) < 0 ? FAILED : finish_immutable(w, o, true);
+    PyObject *answer = PyObject_CallMethod(w->host, "number", "nO", w->segment->reducer, o);
+    size_t number = answer ? PyLong_AsSize_t(answer) : 0;
+    Py_XDECREF(answer);
+    if (PyErr_Occurred() || put_count(w, OP_GLOBAL, number) < 0) return FAILED;
+    return finish_immutable(w, o, true);
 }
 
 /* The items or pairs that a reduce value says to add to the new object. */
 static int put_additions(Writer *w, PyObject *iterator, int op) {
     if (iterator == Py_None) return 0;
-    if (!PyIter_Check(iterator)) return FAILED;
+    /* One that its owner keeps could not be read again if the record were deferred after all. */
+    if (!PyIter_Check(iterator) || Py_REFCNT(iterator) > 1) return FAILED;
     size_t n = 0;
     for (PyObject *item; (item = PyIter_Next(iterator));) {
         bool pair = PyTuple_Check(item) && Py_SIZE(item) == 2;
@@ -175,7 +176,9 @@ int put_instance(Writer *w, PyObject *o, bool shared) {
     if (!answer) return FAILED;
     long kind = PyLong_AsLong(ITEMS(answer)[0]);
     int status;
-    if (kind == KIND_GLOBAL) {
+    if (kind == KIND_DEFERRED) {
+        status = FAILED;
+    } else if (kind == KIND_GLOBAL) {
         status = put_global(w, o);
     } else if (kind == KIND_NAMED && PyTuple_Check(o)) {
         status = put_named(w, o);

@@ -1,17 +1,19 @@
-/* A mutable value that several records share.
+/* A value that several records share, and that the segment's memo cannot stand in for: it is
+ * mutable, or so large that a copy in every segment would show.
  *
  * Each time it comes it is written as a program of its own, and equal programs are stored once, so
  * every record gets the value as it was then. That costs its whole size a record, where stock pays
  * once a batch. So the cost is bounded in two steps, each of which is what stock does all along:
- * past COPIES_MOST the records of a segment share one copy, and past CHECKS_MOST a value that does
- * not change is no longer looked at until its records are pickled together. */
+ * past COPIES_MOST the records of a segment share one copy, and past REWORK_MOST its records are
+ * deferred, to be pickled together. */
 #include "writer.h"
 
 /* Work is in bytes of program, or what takes as long: about a nanosecond each. */
 #define WORTH_TRACKING 256
 #define COPIES_MOST (4 << 20)
-#define CHECKS_MOST (64 << 20)
-#define CHECKS_A_RECORD 256 /* part of what a record saves over stock */
+#define REWORK_MOST (64 << 20)
+#define REWORK_A_RECORD 256 /* part of what a record saves over stock */
+#define SHIPPED_BYTE 8       /* one that goes through Spark's shuffle */
 #define SURELY_LARGE 1024   /* items */
 
 static void evict(Writer *w, Repeat *repeat) {
@@ -30,10 +32,10 @@ void forget_repeats(Writer *w) {
 static Repeat *track(Writer *w, PyObject *o, size_t work) {
     if (!w->repeats && !(w->repeats = PyMem_Calloc(REPEATS, sizeof(Repeat))))
         return (Repeat *)PyErr_NoMemory();
-    if (w->repeats_held > w->staging_bound / 4) {
+    if (w->repeats_held > w->staging_bound / 16) {
         /* Lets go of what only this table keeps alive, and of what has not come for a while. */
         for (Repeat *r = w->repeats; r < w->repeats + REPEATS; r++) {
-            if (r->value && (Py_REFCNT(r->value) == 1 || ++r->sweeps > 2)) evict(w, r);
+            if (r->value && (Py_REFCNT(r->value) == 1 || ++r->sweeps > 16)) evict(w, r);
             r->work = 0;
         }
         w->repeats_held = 0;
@@ -45,47 +47,87 @@ static Repeat *track(Writer *w, PyObject *o, size_t work) {
     return repeat;
 }
 
+static inline Repeat *tracked(Writer *w, PyObject *o) {
+    Repeat *repeat = w->repeats ? &w->repeats[address_hash(o) % REPEATS] : NULL;
+    if (!repeat || repeat->value != o) return NULL;
+    repeat->sweeps = 0;
+    return repeat;
+}
+
+/* Counts work that stock would not have done. True, for good, once there has been too much. */
+static bool is_too_costly(Writer *w, Repeat *repeat, size_t work) {
+    w->rework += work;
+    return repeat->deferred |= w->rework > REWORK_MOST + REWORK_A_RECORD * w->records;
+}
+
+/* A large string that is about to be copied into one more segment. */
+int count_copy(Writer *w, PyObject *o, size_t size) {
+    if (in_scratch(w)) return 0;
+    Repeat *repeat = tracked(w, o);
+    if (!repeat) return track(w, o, size) ? 0 : FAILED;
+    return repeat->deferred || is_too_costly(w, repeat, SHIPPED_BYTE * size) ? FAILED : 0;
+}
+
+/* How much of the new program's two ends the old one has too. */
+static size_t overlap(PyObject *old, const Staging *new) {
+    const char *data = PyBytes_AS_STRING(old);
+    size_t length = (size_t)Py_SIZE(old), most = Py_MIN(length, new->length), head = 0, tail = 0;
+    if (length == new->length && memcmp(data, new->data, length) == 0) return length;
+    while (head < most && data[head] == new->data[head]) head++;
+    while (head + tail < most && data[length - 1 - tail] == new->data[new->length - 1 - tail]) tail++;
+    return head + tail;
+}
+
 /* Writes the value's own program, and makes that the repeat's if it differs. */
 static int rewrite(Writer *w, Repeat *repeat) {
     Staging *program = w->program;
     bool imaging = w->imaging;
-    size_t work = w->work;
+    size_t work = w->work, notes = w->lowest_noted = w->notes;
     w->program = &w->scratch, w->imaging = false, w->scratch.length = 0;
     int status = put_contents(w, repeat->value, true);
     w->program = program, w->imaging = imaging;
     if (status < 0) return FAILED;
 
     size_t length = w->scratch.length;
-    if (repeat->program && (size_t)Py_SIZE(repeat->program) == length &&
-        memcmp(PyBytes_AS_STRING(repeat->program), w->scratch.data, length) == 0) {
-        repeat->same++;
-        w->rework += length + w->work - work;
-        return 0;
+    work = w->work - work + length;
+    if (repeat->program) {
+        size_t old = overlap(repeat->program, &w->scratch);
+        if (old == length && length == (size_t)Py_SIZE(repeat->program)) {
+            /* A small value that is being changed stays a snapshot, whatever that costs. */
+            bool bounded = ++repeat->same > 4 * repeat->changed || length >= LARGE;
+            return bounded && is_too_costly(w, repeat, work) ? FAILED : 0;
+        }
+        /* A value that leads back into its record, as to a child, reads differently every time. */
+        if (w->lowest_noted >= notes) repeat->changed++, work = old < LARGE ? 0 : old;
+        if (work && is_too_costly(w, repeat, work + SHIPPED_BYTE * length)) return FAILED;
     }
-    repeat->changed += repeat->program != NULL;
     repeat->work += length, w->repeats_held += length;
     Py_XSETREF(repeat->program, PyBytes_FromStringAndSize(w->scratch.data, (Py_ssize_t)length));
     Py_XSETREF(repeat->version, PyList_New(0)); /* only its identity matters */
     return repeat->program && repeat->version ? 0 : FAILED;
 }
 
-static int put_repeat(Writer *w, Repeat *repeat) {
-    repeat->sweeps = 0;
-    bool steady = repeat->same > 4 * repeat->changed;
-    if (steady && w->rework > CHECKS_MOST + CHECKS_A_RECORD * w->records) return FAILED;
+static int put_repeat(Writer *w, Repeat *slot) {
+    size_t notes = w->notes;
     /* An empty op puts out the codes that are pending, which belong to the segment's program. */
-    if (w->pendings && put_count(w, OP_POP, 0) < 0) return FAILED;
-    size_t notes = w->lowest_noted = w->notes;
-    if (rewrite(w, repeat) < 0) return FAILED;
-
-    bool one_copy = steady && w->rework > COPIES_MOST && w->lowest_noted >= notes;
-    MemoEntry *entry = one_copy ? memo_find(&w->segment->memo, repeat->version) : NULL;
-    if (entry) return put_count(w, OP_AGAIN, entry->value) < 0 ? FAILED : MUTABLE;
-    if (put_binary(w, repeat->program, AS_BYTES, true) < 0 ||
-        put_op(w, one_copy ? OP_RUN_KEEP : OP_RUN) < 0 ||
-        (one_copy && keep(w, repeat->version, w->segment->kept++) < 0))
+    if (slot->deferred || (w->pendings && put_count(w, OP_POP, 0) < 0) || rewrite(w, slot) < 0) {
+        slot->deferred = true;
         return FAILED;
-    return MUTABLE;
+    }
+    const Repeat repeat = *slot; /* writing its program may give the slot to another */
+    bool one_copy = repeat.same > 4 * repeat.changed && w->rework > COPIES_MOST &&
+                    w->lowest_noted >= notes && !repeat.immutable;
+    MemoEntry *entry = one_copy ? memo_find(&w->segment->memo, repeat.version) : NULL;
+    if (entry) return put_count(w, OP_AGAIN, entry->value) < 0 ? FAILED : MUTABLE;
+
+    Py_INCREF(repeat.program), Py_INCREF(repeat.version);
+    bool done = put_binary(w, repeat.program, AS_BYTES, true) >= 0 &&
+                put_op(w, one_copy ? OP_RUN_KEEP : OP_RUN) >= 0 &&
+                (!one_copy || keep(w, repeat.version, w->segment->kept++) >= 0);
+    Py_DECREF(repeat.program);
+    Py_DECREF(repeat.version);
+    if (!done && slot->value == repeat.value) slot->deferred = true;
+    return !done ? FAILED : repeat.immutable ? finish_immutable(w, repeat.value, true) : MUTABLE;
 }
 
 static inline size_t work_so_far(Writer *w) {
@@ -94,15 +136,17 @@ static inline size_t work_so_far(Writer *w) {
 
 /* A value that something besides its parent refers to. The caller holds it. */
 int put_shared(Writer *w, PyObject *o) {
-    Repeat *repeat = w->repeats ? &w->repeats[address_hash(o) % REPEATS] : NULL;
-    if (repeat && repeat->value == o) return put_repeat(w, repeat);
+    Repeat *repeat = tracked(w, o);
+    if (repeat) return put_repeat(w, repeat);
     if ((PyList_CheckExact(o) || PyDict_CheckExact(o) || PySet_CheckExact(o)) &&
         PyObject_Size(o) >= SURELY_LARGE)
         return (repeat = track(w, o, 0)) ? put_repeat(w, repeat) : FAILED;
 
     size_t before = work_so_far(w);
     int status = put_contents(w, o, true);
-    if (status != MUTABLE) return status;
     size_t work = work_so_far(w) - before;
-    return work >= WORTH_TRACKING && !track(w, o, work) ? FAILED : MUTABLE;
+    if (work < (status == IMMUTABLE ? 2 * LARGE : WORTH_TRACKING) || PyErr_Occurred()) return status;
+    if (!(repeat = track(w, o, work))) return FAILED;
+    repeat->immutable = status == IMMUTABLE, repeat->deferred = status == FAILED;
+    return status;
 }

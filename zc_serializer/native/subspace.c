@@ -60,6 +60,7 @@ int subspace_init(PyObject *module) {
                              &PyFloat_Type};
     memcpy(subspace + SINGLES, types, sizeof types);
     if (PyErr_Occurred() || check_layout() < 0) return -1;
+    for (int i = 0; i < SINGLES; i++) make_permanent(subspace[i]);
 
     PyObject *addresses = PyBytes_FromStringAndSize((char *)subspace, sizeof subspace);
     int status = PyModule_AddObjectRef(module, "ADDRESSES", addresses);

@@ -219,7 +219,7 @@ ALWAYS_INLINE int put_float(Writer *w, PyObject *o) {
 }
 
 /* Offers a value to the host to store apart. 1 if it did, else 0 or FAILED. */
-static int put_blob(Writer *w, PyObject *o, int form, size_t size, bool kept) {
+static int put_blob(Writer *w, PyObject *o, int form, size_t size, bool shared) {
     PyObject *stored = PyObject_CallMethod(w->host, "blob", "nOi", w->segment->reducer, o, form);
     if (!stored) return FAILED;
     const char *where;
@@ -230,7 +230,9 @@ static int put_blob(Writer *w, PyObject *o, int form, size_t size, bool kept) {
         status = parsed ? counted(w, OP_BLOB, (size_t)length, where, (size_t)length) : FAILED;
         w->work += 4096 + size / 8;
     }
-    if (kept && !held) w->segment->charged += size, w->staged += size;
+    /* The memo may keep it alive, itself or inside a tuple. */
+    if (status > 0 && !held && form <= AS_STR) w->segment->charged += size, w->staged += size;
+    if (!status && shared) status = count_copy(w, o, size);
     Py_DECREF(stored);
     return status;
 }
@@ -269,13 +271,13 @@ static int put_str(Writer *w, PyObject *o, bool shared) {
 
 /* Anything with a contiguous buffer, to arrive in the given form. The caller holds it. */
 int put_binary(Writer *w, PyObject *o, int form, bool shared) {
-    bool bytes = form == AS_BYTES || form == AS_CLASS || form == AS_READONLY_MAPPING;
+    bool bytes = form == AS_BYTES || form == AS_READONLY_MAPPING;
     Py_buffer view;
     if (PyObject_GetBuffer(o, &view, PyBUF_ANY_CONTIGUOUS) < 0) return FAILED;
     size_t n = (size_t)view.len;
     int status = shared ? put_kept(w, o) : 0;
     if (!status) {
-        if (n >= (form == AS_CLASS ? 256 : LARGE)) status = put_blob(w, o, form, n, shared);
+        if (n >= LARGE) status = put_blob(w, o, form, n, shared);
         else if (bytes && n > 1 && goes_in_image(w, bytes_size(n)) && PyBytes_CheckExact(o))
             status = image_leaf(w, o, bytes_size(n));
         else if (bytes && n < 2 && w->imaging)

@@ -21,10 +21,11 @@ typedef struct {
     Py_ssize_t reducer;
 } Segment;
 
-/* A mutable value that may come again in a later record. */
+/* A large value that may come again in a later record. */
 typedef struct {
     PyObject *value, *program, *version;
     size_t work, same, changed, sweeps;
+    bool immutable, deferred;
 } Repeat;
 
 #define REPEATS 4096
@@ -87,6 +88,7 @@ int put_instance(Writer *w, PyObject *o, bool shared);
 
 /* repeats.c */
 int put_shared(Writer *w, PyObject *o);
+int count_copy(Writer *w, PyObject *o, size_t size);
 void forget_repeats(Writer *w);
 
 /* placement.c */
