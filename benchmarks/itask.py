@@ -316,9 +316,7 @@ def main() -> None:
     for case in CASES:
         ratios = [row["ratio"] for row in rows if row["case"] == case and "ratio" in row]
         if len(ratios) > 1:
-            print(
-                f"{case}: the geometric mean of the ratios is {statistics.geometric_mean(ratios):.2f}"
-            )
+            print(f"{case}: geometric mean of the ratios {statistics.geometric_mean(ratios):.2f}")
 
 
 if __name__ == "__main__":

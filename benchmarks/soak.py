@@ -1,4 +1,4 @@
-"""What a long application holds on to: 200 shuffles in a row, and a filter over a very large one."""
+"""What a long application holds on to: 200 shuffles in a row, and a filter over a large one."""
 
 import gc
 import os

@@ -11,8 +11,11 @@ from spark_itask.cli import text_files
 from spark_itask.cli.requirements import Refusal
 
 Edge = tuple[int, int]
+_PAGE = r'"?(\d{1,30})(?:\.0)?"?'
 # One kind of separator a line, so that "1,000<tab>2" is refused and not read as 1 and 0.
-_EDGE = re.compile(r'"?(\d{1,30})"?(?:\s*([,;|])\s*|\s+)"?(\d{1,30})"?(?:$|(?(2)\s*\2|\s))')
+_EDGE = re.compile(rf"{_PAGE}(?:\s*([,;|])\s*|\s+){_PAGE}(?:$|(?(2)\s*\2|\s))")
+_NUMBER = re.compile(r"\b\d")
+_TARGET_FIRST = re.compile(r'"?(target|to|dst|destination)(?![a-z])', re.IGNORECASE)
 _LINKS_A_LINE = 8
 
 
@@ -32,15 +35,17 @@ def read(path: str | Path) -> Iterator[Edge]:
     """Two page numbers a line. A header, comments (# or %) and further columns are left out."""
     empty = True
     for file in text_files.files(path):
-        rows = (row for row in text_files.lines(file) if row[1].strip(',;|" \t')[:1] not in "#%")
-        for index, (number, line) in enumerate(rows):
+        in_header = True
+        for number, line in text_files.lines(file):
+            if line.strip(',;|" \t')[:1] in ("", "#", "%"):
+                continue
             if edge := _EDGE.match(line):
-                empty = False
+                empty = in_header = False
                 yield int(edge[1]), int(edge[3])
-            elif index or re.match(r'"?[-+]?\d', line):
+            elif not in_header or _NUMBER.search(line) or _TARGET_FIRST.match(line):
                 raise Refusal(
                     f"{file}, line {number}: {line[:60]!r} is not an edge. Give two page numbers "
-                    "a line, and start any other line with #."
+                    "a line, the source first, and start any other line with #."
                 )
     if empty:
         raise Refusal(f"{path} holds no edges. Give two page numbers a line.")

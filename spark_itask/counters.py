@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from spark_itask.limits import Limit
@@ -66,12 +66,7 @@ class Tally:
     def note_sample(self, sample: Sample) -> None:
         self.timeline.append(sample)
         if len(self.timeline) > TIMELINE_LENGTH:
-            # Of each two neighbours keep the more telling, so that peaks and interrupts survive.
-            ordered = sorted(self.timeline, key=lambda sample: (sample.worker, sample.time))
-            self.timeline = [
-                max(ordered[at : at + 2], key=lambda sample: (sample.interrupted, sample.memory))
-                for at in range(0, len(ordered), 2)
-            ]
+            self.timeline = _thinned(self.timeline)
 
     def add(self, other: "Tally") -> "Tally":
         for function, counts in other.counts.items():
@@ -94,6 +89,25 @@ class Tally:
             limit=self.limit,
             timeline=tuple(sorted(self.timeline, key=lambda sample: sample.time)),
         )
+
+
+def _thinned(timeline: list[Sample]) -> list[Sample]:
+    """Half as many samples or fewer, evenly in time. Peaks and the marks of interrupts survive."""
+    times = [sample.time for sample in timeline]
+    workers = len({sample.worker for sample in timeline})
+    apart = workers <= TIMELINE_LENGTH // 40  # else keep the fullest worker of each moment
+    start, span = min(times), max(times) - min(times) or 1
+    bins = TIMELINE_LENGTH // 2 // (workers if apart else 1) - 1
+    groups = defaultdict(list)
+    for sample in timeline:
+        groups[apart and sample.worker, int((sample.time - start) / span * bins)].append(sample)
+    return [
+        replace(
+            max(group, key=lambda sample: sample.memory),
+            interrupted=any(sample.interrupted for sample in group),
+        )
+        for group in groups.values()
+    ]
 
 
 def _arguments(counts: Mapping[str, float], peak: int) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from spark_itask import kernel
 from spark_itask.buckets import Bucket, Buckets, by_hash
 from spark_itask.errors import BrokenPromiseError, brief
 from spark_itask.ledger import Rank
+from spark_itask.monitor import collector_paused
 from spark_itask.scale_loop import ScaleLoop
 from spark_itask.sorted_runs import SortedRuns, by_key
-from spark_itask.spill_file import BATCH
+from spark_itask.spill_file import BATCH, SpillFile
 
 DICT_ITEMS: type = type({}.items())
 
@@ -23,6 +24,10 @@ class MergeTable:
         self._loop, self._merge = loop, merge
         self._table: dict[Any, Any] = {}
         self._buckets: Buckets | None = None
+        self._failure: BaseException | None = None
+        # Heavy pairs stay out of the runs, where each would sit in memory waiting for its turn.
+        self._heavy_file = SpillFile(loop)
+        self._heavy: list[tuple[int, int, int]] = []
 
     def update(self, output: Iterable[Any]) -> None:
         manager = self._loop.runtime.manager
@@ -50,10 +55,17 @@ class MergeTable:
     def spill(self, pairs: Iterable[Any]) -> None:
         """Puts pairs straight on disk, after any that are there."""
         self._buckets = self._buckets or Buckets(self._loop, by_hash(None))
-        self._buckets.extend(pairs)
+        try:
+            with collector_paused():
+                self._buckets.extend(pairs)
+        except BaseException as error:
+            self._failure = error  # it may surface in a function that catches it
+            raise
 
     def merged(self) -> Iterator[tuple[Any, Any]]:
         self._loop.runtime.manager.forget(self)
+        if self._failure:
+            raise self._failure
         if self._buckets is None:
             return iter(self._table.items())
         self.serialize()
@@ -63,10 +75,16 @@ class MergeTable:
         while waiting:
             self._loop.admit()
             bucket = waiting.pop()
-            if not self._merge_bucket(bucket, runs):
-                waiting += self._buckets.split(bucket, self._loop.room // 4)
-        self._loop.subject = None
-        return map(itemgetter(1, 2), runs.merged())
+            with collector_paused():
+                if not self._merge_bucket(bucket, runs):
+                    self._loop.subject = None
+                    waiting += self._buckets.split(bucket, self._loop.room // 4)
+                self._loop.subject = None
+        rows = runs.merged()
+        if self._heavy:
+            heavy = (self._heavy_file.read(*place)[0][0] for _, *place in sorted(self._heavy))
+            rows = kernel.Merge((rows, heavy), itemgetter(0), False)
+        return map(itemgetter(1, 2), rows)
 
     def _merge_bucket(self, bucket: Bucket, runs: SortedRuns) -> bool:
         """Adds the bucket's merged pairs as a run by first position, unless they do not fit."""
@@ -82,9 +100,16 @@ class MergeTable:
                 loop.insist()
             elif weight > loop.room or loop.pressed():
                 return False
-        runs.add(zip(memoryview(firsts).cast("q"), table, table.values(), strict=True))
-        loop.subject = None
+        rows = zip(memoryview(firsts).cast("q"), table, table.values(), strict=True)
+        has_heavy = max(map(kernel.weigh, table.values())) > BATCH
+        runs.add(filter(self._is_light, rows) if has_heavy else rows)
         return True
+
+    def _is_light(self, row: tuple[int, Any, Any]) -> bool:
+        """Sets a heavy row aside."""
+        if (weight := kernel.weigh(row[2])) > BATCH:
+            self._heavy.append((row[0], *self._heavy_file.write([row], weight)))
+        return weight <= BATCH
 
 
 def _name_heaviest(table: dict[Any, Any], firsts: bytearray) -> str:

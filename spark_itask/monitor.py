@@ -5,6 +5,8 @@ import gc
 import sys
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from spark_itask import kernel
@@ -22,6 +24,18 @@ class Signal(enum.Enum):
 def signal_for(growth: int, room: int, useless_seconds: float, seconds: float) -> Signal:
     """REDUCE once a slice has filled its room, or spends half its time in useless collections."""
     return Signal.REDUCE if growth > room or useless_seconds > seconds / 2 else Signal.GROW
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For the runtime's own bursts of short-lived records, where a collection finds nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Watch:
@@ -58,6 +72,7 @@ class Monitor:
         self.address_space = self.resident = 0
         self.useless_seconds = 0.0
         self._collection_began = 0.0
+        self._frozen = False
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
 
     def start(self) -> None:
@@ -65,7 +80,19 @@ class Monitor:
         kernel.watch(self.address_limit.bytes if self.address_limit else 0)
         gc.callbacks.append(self._on_collection)
 
+    def freeze(self) -> None:
+        """Hides the worker's own objects from the collector, which each slice would rouse."""
+        if not self._frozen and not gc.get_freeze_count():
+            gc.freeze()
+            self._frozen = True
+
+    def _thaw(self) -> None:
+        if self._frozen:
+            gc.unfreeze()
+            self._frozen = False
+
     def stop(self) -> None:
+        self._thaw()
         gc.callbacks.remove(self._on_collection)
         kernel.unwatch()
 
@@ -89,6 +116,7 @@ class Monitor:
     def reclaim(self, collect: bool) -> None:
         """Frees what a finished call has left: its cycles if `collect`, and its segments."""
         if collect:
+            self._thaw()
             gc.collect()
         if sweep := getattr(sys.modules.get("zc_serializer.segments"), "sweep", None):
             sweep()

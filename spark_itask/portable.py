@@ -85,7 +85,8 @@ class Gate:
 
     It calls `check(gate, record, weight)` each millisecond, and before a record that would bring
     `weight` past `due`. If that returns True the slice is `cut`, and the record waits in `pending`
-    for the next gate. `ended` means that the reader saw the end of the source.
+    for the next gate. `ended` means that the reader saw the end of the source. `error` is the
+    first that the reader was given, which it may have swallowed.
     """
 
     def __init__(
@@ -95,11 +96,20 @@ class Gate:
         self._next_check = 0.0
         self.count = self.weight = self.due = 0
         self.cut = self.ended = False
+        self.error: BaseException | None = None
 
     def __iter__(self) -> "Gate":
         return self
 
     def __next__(self) -> Any:
+        try:
+            return self._next()
+        except BaseException as error:
+            if self.error is None and not isinstance(error, StopIteration):
+                self.error = error
+            raise
+
+    def _next(self) -> Any:
         if self.cut or self.ended:
             raise StopIteration
         if not self._pending:

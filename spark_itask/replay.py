@@ -134,11 +134,17 @@ def _attempt(
     Returns that output in a list, or None after an abort, and whether it read all its input.
     """
 
+    raised: list[BaseException] = []
+
     def check() -> None:
-        if not divisible:
-            loop.insist()
-        elif loop.pressed() and loop.growth > max(loop.headroom * HARD_LINE, loop.room):
-            raise _Abort
+        try:
+            if not divisible:
+                loop.insist()
+            elif loop.pressed() and loop.growth > max(loop.headroom * HARD_LINE, loop.room):
+                raise _Abort
+        except BaseException as error:
+            raised[:] = [error]
+            raise
 
     restore_accumulators = loop.task.save_accumulators()
     held = DataPartition.in_file(SpillFile(loop))
@@ -146,6 +152,8 @@ def _attempt(
     try:
         with loop.whole(records, check) as gate, _polling(check):
             held.extend(_run(call, gate, returned))
+            if raised:
+                raise raised.pop()  # a bare `except:` swallowed it, and perhaps a record with it
     except (MemoryError, _Abort) as error:
         if not divisible:
             raise
@@ -154,6 +162,7 @@ def _attempt(
     else:
         return returned or [held.drain()], gate.ended
     del held
+    raised.clear()
     restore_accumulators()
     loop.aborted(weight)
     return None, False

@@ -19,7 +19,7 @@ from typing import Any
 
 from spark_itask import kernel, limits
 from spark_itask.counters import Sample
-from spark_itask.errors import CannotFitError, brief
+from spark_itask.errors import CannotFitError, SpillError, brief
 from spark_itask.kernel import Gate
 from spark_itask.ledger import Rank
 from spark_itask.monitor import Signal
@@ -75,7 +75,7 @@ class ScaleLoop:
         self.rank = Rank.ORDINARY
         self.rows: Callable[[Any], int] | None = None
         """How many rows a record is, if not one."""
-        self.subject: Callable[[], str] | None = None
+        self.subject: Callable[[], str | None] | None = None
         """Names what is being held, for the error if it cannot fit."""
         self.headroom = self.room = LEAST_ROOM
         self.pacer = SlowStart() if slow_start else None
@@ -170,7 +170,7 @@ class ScaleLoop:
         self.runtime.monitor.restart()
         self.interrupted("replay")
         if self.pacer:
-            self.pacer.learn(weight, max(self.headroom, 2 * self.room), self.room)
+            self.pacer.halve(weight, self.room)
 
     def is_only_call(self) -> bool:
         """Whether the present call is known to have had the whole partition."""
@@ -182,6 +182,8 @@ class ScaleLoop:
         self.count("interrupts")
         self.count(f"interrupts by {cause}")
         self._sample(interrupted=True)
+        if self.task.attempt is not None:
+            self.runtime.monitor.freeze()
         self.admit()
 
     def admit(self) -> None:
@@ -240,6 +242,8 @@ class ScaleLoop:
         except GeneratorExit:
             self.count("records", self._read_so_far())
             raise
+        if isinstance(gate.error, (SpillError, MemoryError)):
+            raise gate.error  # the function swallowed it, and has not seen all its input
         monitor, watch = self.runtime.monitor, self._watch
         monitor.reclaim(collect=False)
         least_need = watch.peak_growth if self._read_so_far() == 1 else 0
@@ -250,10 +254,9 @@ class ScaleLoop:
             monitor.reclaim(collect=True)
         self.count("records", self._read_so_far())
         self.slice = Slice(self.slice.offset + self._read_so_far(), is_first=False)
-        self._gate, self._watch = None, monitor.watch()
+        self._gate = None
         if self.pacer:
-            self._consult()
-            self.pacer.learn(gate.weight, watch.peak_growth, self.room)
+            self.pacer.learn(gate.weight, watch.peak_growth, watch.growth)
 
     def _read_so_far(self) -> int:
         return self._rows_read if self.rows else self._gate.count if self._gate else 0

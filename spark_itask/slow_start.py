@@ -1,7 +1,7 @@
-"""Slow start: sizes each slice from the peaks of the calls before it.
+"""Slow start: sizes each slice from the peak of the call before it.
 
 A function's peak often comes after its input has ended, when a cut no longer helps. So the first
-slice is small, and each call teaches how many bytes of peak one byte of input costs.
+slice is small, and each later one is scaled by how much of its room the last call used.
 """
 
 import math
@@ -15,23 +15,33 @@ SMALL = 256 << 10
 class SlowStart:
     def __init__(self) -> None:
         self.density = 0.0
-        self._weight = 0
-        self._most_room = 0
+        """The bytes of peak that a byte of input cost in the last call."""
+        self._weight = self._peak = self._cost = 0
+        self._returned = False
+        # What calls have left behind. It may be a model, which never leaves, or freed memory that
+        # is still resident, which hides the next peak. Sizes are safe whichever it is.
+        self._kept = 0
 
     def cap(self, room: int) -> int:
         """The weight of input that the next call may have."""
         if not self._weight:
             return int(room * FIRST)
-        fits = room / self.density
+        if self._weight < SMALL and self._peak < room // 16:
+            return SPEED_UP * self._weight
+        factor = (room + self._kept) / self._cost
         # Half the way, on a log scale, is safe even if the peak grows with the square of the input.
-        return int(min(fits, math.sqrt(fits * self._weight), SPEED_UP * self._weight))
+        most = min(math.sqrt(factor), SPEED_UP) if self._returned or self._kept < room else 1
+        return int(self._weight * min(factor, most))
 
-    def learn(self, weight: int, peak: int, room: int) -> None:
-        """Takes in a call that read `weight` and grew by `peak`, and after which `room` is left."""
-        self._most_room = max(self._most_room, room)
-        # Memory that is free but still resident hides a peak. It also takes room, so a lower
-        # peak is believed only while most of the room is there, or the slices have become tiny.
-        believed = room > 0.6 * self._most_room or weight < SMALL
-        self._weight = max(weight, 1)
-        remembered = self.density / SPEED_UP if believed else self.density
-        self.density = max(max(peak, 1) / self._weight, remembered)
+    def learn(self, weight: int, peak: int, left: int) -> None:
+        """Takes in a call that read `weight`, grew by `peak`, and ended `left` above its start."""
+        self._weight, self._peak = max(weight, 1), max(peak, 1)
+        self.density = self._peak / self._weight
+        self._cost = self._kept + self._peak
+        self._returned = peak > 0 and left < peak / 2
+        self._kept = max(self._kept + left, 0)
+
+    def halve(self, weight: int, room: int) -> None:
+        """Takes in a call that did not fit."""
+        self._weight, self._peak = max(weight, 1), room
+        self._cost = 2 * (room + self._kept)

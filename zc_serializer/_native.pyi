@@ -15,7 +15,7 @@ class Sender(Protocol):
         value; None leaves it in the segment."""
     def classify(self, cls: type) -> tuple[int, Callable[[Any], Any] | None]: ...
     def number(self, reducer: int, value: Any) -> int:
-        """For a class, or whatever else is pickled on its own. Raises to have the record deferred."""
+        """For a class, or anything else pickled on its own. Raises to defer the record."""
     def place(self, result: Any) -> int:
         """The reducer for a partition function's result that is no small int."""
     def unpack(self, record: Any) -> tuple[Any, Any]: ...

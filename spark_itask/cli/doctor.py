@@ -72,7 +72,7 @@ def _examine() -> dict[str, list[Line]]:
     os.environ.setdefault("SPARK_SCALA_VERSION", "2.12" if pyspark.__version__ < "4" else "2.13")
     with pyspark.SparkContext(appName="spark-itask doctor", conf=conf) as sc:
         driver = [
-            Line("master", sc.master),
+            Line("master", str(sc.master)),
             Line("python", f"{platform.python_version()}, {sys.executable}"),
             Line("package", f"spark-itask {VERSION}, PySpark {pyspark.__version__}"),
             _hook("_spark_itask_hook" in sys.modules),

@@ -35,7 +35,7 @@ def require_spark() -> None:
     if home := os.environ.get("SPARK_HOME"):
         if not Path(home, "bin", "spark-submit").exists():
             raise Refusal(f"SPARK_HOME is {home}, which holds no Spark. Correct it, or unset it.")
-        sys.path[:0] = map(str, [Path(home, "python"), *Path(home).glob("python/lib/py4j-*.zip")])
+        sys.path[:0] = map(str, Path(home).glob("python/lib/*.zip"))
     require("pyspark")
     if java_home := os.environ.get("JAVA_HOME"):
         if not shutil.which("java", path=os.path.join(java_home, "bin")):

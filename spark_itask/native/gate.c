@@ -5,7 +5,7 @@
 
 typedef struct {
     PyObject_HEAD
-    PyObject *source, *check, *pending;
+    PyObject *source, *check, *pending, *error;
     Py_ssize_t count, weight, due;
     unsigned tick;
     char cut, ended;
@@ -27,6 +27,17 @@ static PyObject *gate_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     return (PyObject *)gate;
 }
 
+/* Keeps the first error, which the reader may swallow. */
+static __attribute__((noinline)) void note_error(Gate *gate)
+{
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    if (!gate->error)
+        gate->error = Py_XNewRef(value);
+    PyErr_Restore(type, value, traceback);
+}
+
 /* 0 if the record may pass. Otherwise it waits in `pending`, also after an error. */
 static __attribute__((noinline)) int consult(Gate *gate, PyObject *record, Py_ssize_t weight)
 {
@@ -38,6 +49,7 @@ static __attribute__((noinline)) int consult(Gate *gate, PyObject *record, Py_ss
         PyErr_Fetch(&type, &value, &traceback);
         PyList_Append(gate->pending, record);
         PyErr_Restore(type, value, traceback);
+        note_error(gate);
         return -1;
     }
     int cut = answer == Py_True;
@@ -56,7 +68,8 @@ static PyObject *gate_next(Gate *gate)
         if (!(record = PyObject_CallMethod(gate->pending, "pop", NULL)))
             return NULL;
     } else if (!(record = itask_next(gate->source))) {
-        gate->ended = !PyErr_Occurred();
+        if (!(gate->ended = !PyErr_Occurred()))
+            note_error(gate);
         return NULL;
     }
     Py_ssize_t weight = itask_weigh(record);
@@ -76,6 +89,7 @@ static int gate_traverse(Gate *gate, visitproc visit, void *arg)
     Py_VISIT(gate->source);
     Py_VISIT(gate->check);
     Py_VISIT(gate->pending);
+    Py_VISIT(gate->error);
     return 0;
 }
 
@@ -85,6 +99,7 @@ static int gate_clear(Gate *gate)
     Py_CLEAR(gate->source);
     Py_CLEAR(gate->check);
     Py_CLEAR(gate->pending);
+    Py_CLEAR(gate->error);
     return 0;
 }
 
@@ -98,6 +113,7 @@ static void gate_dealloc(Gate *gate)
 static PyMemberDef members[] = {
     {"count", T_PYSSIZET, offsetof(Gate, count), READONLY, NULL},
     {"weight", T_PYSSIZET, offsetof(Gate, weight), READONLY, NULL},
+    {"error", T_OBJECT, offsetof(Gate, error), READONLY, NULL},
     {"due", T_PYSSIZET, offsetof(Gate, due), 0, NULL},
     {"cut", T_BOOL, offsetof(Gate, cut), READONLY, NULL},
     {"ended", T_BOOL, offsetof(Gate, ended), READONLY, NULL},

@@ -25,6 +25,7 @@ typedef struct {
     int bits, busy, closed;
     /* Combining. None stands for keeping the value as it is. */
     PyObject *create, *merge;
+    Py_ssize_t failed; /* the entry whose combiner raised, counted from 1 */
     /* Grouping. A value's slot is its entry * sides + its side. Closing sorts the values by slot,
      * after which `ends` has where each slot's values end, and `released` are handed out. */
     PyObject **values;
@@ -239,19 +240,6 @@ static Py_ssize_t table_length(Table *table) { return table->length - table->dra
 
 static PySequenceMethods sized = {.sq_length = (lenfunc)table_length};
 
-static PyObject *heaviest(Table *table, PyObject *unused)
-{
-    PyObject *key = Py_None;
-    Py_ssize_t most = -1;
-    for (Py_ssize_t i = table->drained; i < table->length; i++) {
-        PyObject *value = table->entries[i].value;
-        Py_ssize_t weight = value ? itask_weigh(value) : 0;
-        if (weight > most)
-            most = weight, key = table->entries[i].key;
-    }
-    return Py_NewRef(key);
-}
-
 /* Combiner */
 
 static PyObject *combiner_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -276,7 +264,7 @@ static inline int combine(Table *table, Py_ssize_t entry, PyObject *value)
     else
         new = PyObject_Vectorcall(table->merge, (PyObject *[]){old, value}, 2, NULL);
     if (!new)
-        return -1;
+        return table->failed = entry + 1, -1;
     table->entries[entry].value = new;
     Py_XDECREF(old);
     return 0;
@@ -285,6 +273,20 @@ static inline int combine(Table *table, Py_ssize_t entry, PyObject *value)
 static PyObject *combiner_fill(Table *table, PyObject *source)
 {
     return fill(table, source, combine);
+}
+
+static PyObject *combiner_suspect(Table *table, PyObject *least)
+{
+    Py_ssize_t most = PyLong_AsSsize_t(least), found = table->failed - 1;
+    if (PyErr_Occurred())
+        return NULL;
+    for (Py_ssize_t i = table->drained; !table->failed && i < table->length; i++) {
+        PyObject *value = table->entries[i].value;
+        Py_ssize_t weight = value ? itask_weigh(value) : 0;
+        if (weight > most)
+            most = weight, found = i;
+    }
+    return found < table->drained ? PyTuple_New(0) : PyTuple_Pack(1, table->entries[found].key);
 }
 
 static PyObject *pairs_next(Stream *stream)
@@ -312,7 +314,7 @@ static PyTypeObject CombinerType = {
     .tp_as_sequence = &sized,
     .tp_methods = (PyMethodDef[]){{"fill", (PyCFunction)combiner_fill, METH_O, NULL},
                                   {"pairs", (PyCFunction)combiner_pairs, METH_NOARGS, NULL},
-                                  {"heaviest", (PyCFunction)heaviest, METH_NOARGS, NULL},
+                                  {"suspect", (PyCFunction)combiner_suspect, METH_O, NULL},
                                   {0}},
 };
 

@@ -8,8 +8,7 @@ from typing import Any
 from spark_itask.errors import brief
 from spark_itask.merging import MergeTable
 from spark_itask.operators.loops import Combiner
-from spark_itask.operators.running import MapSideLoop, Outputs, holding
-from spark_itask.scale_loop import ScaleLoop
+from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs, holding
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def combine_early(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
 
 def combine(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
     """One pair a key, in order of first appearance."""
-    with ScaleLoop(aggregator.name, slow_start=False) as loop:
+    with OperatorLoop(aggregator.name) as loop:
         merge = aggregator.merge_combiners
         spilled = MergeTable(loop, _first if merge is None else aggregator.guard(merge))
         for piece in loop.slices(records):
@@ -44,21 +43,23 @@ def combine(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
             if loop.is_only_call():
                 yield table.pairs()
                 return
-            loop.subject = partial(str, _name_heaviest(table))
+            loop.subject = partial(_first, _name_suspect(loop, table), None)
             spilled.spill(table.pairs())
         yield spilled.merged()
 
 
-def _filled(loop: ScaleLoop, aggregator: Aggregator, piece: Iterable[Any]) -> Combiner:
+def _filled(loop: OperatorLoop, aggregator: Aggregator, piece: Iterable[Any]) -> Combiner:
     table = Combiner(aggregator.create, aggregator.merge_value)
-    loop.subject = partial(_name_heaviest, table)
+    loop.subject = partial(_name_suspect, loop, table)
     with holding():
         aggregator.guard(table.fill)(piece)
     return table
 
 
-def _name_heaviest(table: Combiner) -> str:
-    return f"the combined value of the key {brief(table.heaviest())}" if len(table) else ""
+def _name_suspect(loop: OperatorLoop, table: Combiner) -> str | None:
+    """None leaves the blame with the record that was being read."""
+    keys = table.suspect(loop.room // 8)
+    return f"the combined value of the key {brief(keys[0])}" if keys else None
 
 
 def _first(kept: Any, other: Any) -> Any:

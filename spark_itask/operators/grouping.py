@@ -12,9 +12,8 @@ from spark_itask.buckets import Bucket, Buckets, by_hash
 from spark_itask.ledger import Rank
 from spark_itask.operators.loops import Grouper, join, results, tag
 from spark_itask.operators.portable import Pair, Row
-from spark_itask.operators.running import MapSideLoop, Outputs, holding
+from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs, holding
 from spark_itask.operators.stored_values import StoredValues, has_stretches, store
-from spark_itask.scale_loop import ScaleLoop
 from spark_itask.sorted_runs import SortedRuns, by_key
 from spark_itask.spill_file import BATCH, SpillFile
 
@@ -83,7 +82,7 @@ def _pieces(rows: Iterator[Row], side: int) -> Iterator[Pair]:
 
 def group(grouping: Grouping, pieces: Iterable[Pair]) -> Outputs:
     """Keys in order of first appearance, and the values of each in the order that they came."""
-    with ScaleLoop(grouping.name, slow_start=False) as loop:
+    with OperatorLoop(grouping.name) as loop:
         spilled = _SpilledGroups(loop, grouping.sides)
         for piece in loop.slices(pieces):
             table = Grouper(grouping.sides)
@@ -99,7 +98,7 @@ def group(grouping: Grouping, pieces: Iterable[Pair]) -> Outputs:
 class _SpilledGroups:
     """Rows in hash buckets. The bulk of a large group is written once, beside the buckets."""
 
-    def __init__(self, loop: ScaleLoop, sides: int) -> None:
+    def __init__(self, loop: OperatorLoop, sides: int) -> None:
         self._loop, self._sides = loop, sides
         self._buckets = Buckets(loop, by_hash(None))
         self._file = SpillFile(loop)

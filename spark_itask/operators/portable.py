@@ -34,6 +34,7 @@ class Combiner:
     ) -> None:
         self._create, self._merge = create, merge
         self._table: dict[Any, Any] = {}
+        self._failed: tuple[Any, ...] = ()
 
     def __len__(self) -> int:
         return len(self._table)
@@ -41,14 +42,20 @@ class Combiner:
     def fill(self, pairs: Iterator[Any], /) -> None:
         table, create, merge = self._table, self._create, self._merge
         for key, value in pairs:
-            if key not in table:
-                table[key] = value if create is None else create(value)
-            elif merge is not None:
-                table[key] = merge(table[key], value)
+            known = key in table
+            try:
+                if not known:
+                    table[key] = value if create is None else create(value)
+                elif merge is not None:
+                    table[key] = merge(table[key], value)
+            except BaseException:
+                self._failed = (key,)
+                raise
 
-    def heaviest(self) -> Any:
-        """The key of the heaviest value."""
-        return max(self._table.items(), key=lambda pair: kernel.weigh(pair[1]), default=[None])[0]
+    def suspect(self, least: int, /) -> tuple[Any, ...]:
+        """The key whose combiner raised, or else that of the heaviest value above `least`, or ()."""
+        heaviest = max(self._table.items(), key=lambda pair: kernel.weigh(pair[1]), default=())
+        return self._failed or (heaviest[:1] if kernel.weigh(heaviest[1:]) > least else ())
 
     def pairs(self) -> Iterator[Pair]:
         """Empties the table, in order of first appearance. It takes nothing more after that."""

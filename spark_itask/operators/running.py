@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from spark_itask import kernel
+from spark_itask.errors import CannotFitError
 from spark_itask.scale_loop import ScaleLoop
 
 Outputs = Generator[Iterable[Any], None, None]
@@ -18,11 +19,21 @@ def run(operator: Callable[..., Outputs], *args: Any) -> Iterator[Any]:
     return records
 
 
-class MapSideLoop(ScaleLoop):
-    """Its interrupts cost no spill, so it leaves half its room for writing the shuffle."""
+class OperatorLoop(ScaleLoop):
+    """An operator's memory grows as it reads, so it needs no slow start."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name, slow_start=False)
+
+    def cannot_fit(self, subject: str | None = None) -> CannotFitError:
+        """With no key to blame it names the record, and gives no advice about user functions."""
+        subject = subject or (self.subject() if self.subject else None)
+        position = self.slice.offset + self._read_so_far()
+        return super().cannot_fit(subject or f"a record at or before position {position}")
+
+
+class MapSideLoop(OperatorLoop):
+    """Its interrupts cost no spill, so it leaves half its room for writing the shuffle."""
 
     def pressed(self) -> bool:
         return super().pressed() or self.growth > self.room // 2

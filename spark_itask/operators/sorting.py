@@ -6,8 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from spark_itask.operators.loops import release, sort_plain
-from spark_itask.operators.running import Outputs, holding
-from spark_itask.scale_loop import ScaleLoop
+from spark_itask.operators.running import OperatorLoop, Outputs, holding
 from spark_itask.sorted_runs import SortedRuns, by_key
 
 KeyFunction = Callable[[Any], Any] | None
@@ -16,7 +15,7 @@ KeyFunction = Callable[[Any], Any] | None
 def sort(name: str, keyfunc: KeyFunction, reverse: bool, records: Iterable[Any]) -> Outputs:
     """Stable, wherever the interrupts fall."""
     rank: Callable[[Any], Any] = itemgetter(0) if keyfunc is None else lambda pair: keyfunc(pair[0])
-    with ScaleLoop(name, slow_start=False) as loop:
+    with OperatorLoop(name) as loop:
         runs = SortedRuns(loop, by_key(rank, reverse))
         for piece in loop.slices(records):
             with holding():

@@ -14,6 +14,7 @@ from spark_itask.cli.requirements import Refusal
         "# Directed graph\n# FromNodeId\tToNodeId\n1\t2\n\n1\t3\n  # more\n40\t1",
         "% asym unweighted\n1 2 1 999\n1 3 0.5 999\n40 1 1 999\n",
         '\ufeffsource,target\r\n"1","2"\r\n1, 3\r\n,\r\n40,1\r\n',
+        "Links\nnode1,node2\n1.0,2.0\n1.0,3.0\n40.0,1.0\n",
         "from;to;weight\n1;2;0,5\n1;3;1\n40;1;\n",
     ],
 )
@@ -29,7 +30,10 @@ def test_edge_lists_as_people_save_them(tmp_path, text):
         ("1.5 2\n", "line 1"),
         ("1 2.5\n", "line 1"),
         ("1,000\t2,000\n", "line 1"),
-        ("a.html b.html\nb.html c.html\n", "line 2.*two page numbers"),
+        ("a.html b.html\nb.html c.html\n", "no edges.*two page numbers"),
+        ("NaN,2\n1,3\n", "line 1"),
+        ("1 2\na b\n", "line 2"),
+        ("target,source\n2,1\n", "line 1.*the source first"),
         ("# only this\n", "holds no edges"),
     ],
 )

@@ -156,6 +156,22 @@ def test_replay_aborts_at_the_hard_line_where_no_memory_error_would_come():
     assert stats.peak_memory < 150 * MB
 
 
+def test_an_abort_that_the_function_swallows_still_counts():
+    @interruptible(replay=True)
+    def forgiving(numbers):
+        kept = []
+        for _ in list(numbers):
+            try:
+                kept.append(b"x" * 100_000)
+                len(kept)
+            except BaseException:
+                kept.clear()
+        return map(len, kept)
+
+    total, _ = in_child(lambda: sum(forgiving(range(3000))), settings=Settings(150 * MB))
+    assert total == 3000 * 100_000
+
+
 def test_several_stacked_in_one_stage():
     hold, order = interruptible(list), interruptible(sorted, sorted_by=str)
     count = interruptible(lambda rows: Counter(rows).items(), merge=add)
@@ -194,7 +210,7 @@ FAILURES = {
         "position 50",
     ),
     "replayed record": (
-        interruptible(lambda sizes: [len(b"x" * size) for size in list(sizes)], replay=True),
+        interruptible(lambda sizes: map(len, [b"x" * size for size in list(sizes)]), replay=True),
         lambda: [1] * 50 + [200 * MB, 1],
         "the record at position 50 cannot",
     ),

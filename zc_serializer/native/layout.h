@@ -136,7 +136,6 @@ static inline size_t str_head(bool ascii) {
 static inline size_t str_size(bool ascii, size_t kind, size_t length) {
     return ALIGNED(str_head(ascii) + (length + 1) * kind);
 }
-static inline Py_hash_t str_cached_hash(PyObject *o) { return ((PyASCIIObject *)o)->hash; }
 
 /* Before 3.12, a four-byte string must point at its own characters as its wchar_t form. */
 static inline void str_moved(PyObject *o, uintptr_t address) {
@@ -150,16 +149,15 @@ static inline void str_moved(PyObject *o, uintptr_t address) {
 
 ALWAYS_INLINE PyObject *place_str(char *at, uintptr_t address, bool ascii, size_t kind,
                                   size_t length, const void *data, Py_hash_t hash) {
-    memset(at, 0, str_head(ascii));
     PyASCIIObject *o = place_head(at, str_size(ascii, kind, length), 0, &PyUnicode_Type);
+    PyASCIIObject fields = {.state = {.kind = kind & 7, .compact = 1, .ascii = ascii}};
+#if HAS_WSTR
+    fields.state.ready = 1;
+#endif
+    memset(&o->state, 0, str_head(ascii) - offsetof(PyASCIIObject, state));
     o->length = (Py_ssize_t)length;
     o->hash = hash;
-    o->state.kind = kind & 7;
-    o->state.compact = 1;
-    o->state.ascii = ascii;
-#if HAS_WSTR
-    o->state.ready = 1;
-#endif
+    o->state = fields.state;
     memcpy(at + str_head(ascii), data, length * kind);
     if (!ascii) str_moved((PyObject *)o, address);
     return (PyObject *)o;
@@ -276,12 +274,17 @@ static inline PyObject *object_at(char *at) { return (PyObject *)(COUNT(at) ? at
 /* The bytes that `o` takes in an image, or 0 for a type that images do not hold. */
 ALWAYS_INLINE size_t image_size(PyObject *o) {
     PyTypeObject *type = Py_TYPE(o);
-    if (type == &PyTuple_Type) return tuple_size((size_t)((PyVarObject *)o)->ob_size);
+    if (type == &PyTuple_Type) {
+        size_t n = (size_t)((PyVarObject *)o)->ob_size;
+        return likely(n == 2) ? tuple_size(2) : tuple_size(n);
+    }
     if (type == &PyUnicode_Type) {
         PyASCIIObject *s = (PyASCIIObject *)o;
-        return str_size(s->state.ascii, s->state.kind, (size_t)s->length);
+        if (likely(s->state.ascii)) return str_size(true, 1, (size_t)s->length);
+        return str_size(false, s->state.kind, (size_t)s->length);
     }
-    if (type == &PyLong_Type) return int_size(int_length(o));
+    /* A branch, not arithmetic: a walk over an image can then run ahead of its loads. */
+    if (type == &PyLong_Type) return likely(int_length(o) <= 2) ? SHORT_INT_SIZE : int_size(int_length(o));
     if (type == &PyFloat_Type) return FLOAT_SIZE;
     return type == &PyBytes_Type ? bytes_size((size_t)((PyVarObject *)o)->ob_size) : 0;
 }
@@ -289,9 +292,13 @@ ALWAYS_INLINE size_t image_size(PyObject *o) {
 /* Copies a str, bytes, int or float that is no singleton. It will be used at `address`. */
 ALWAYS_INLINE PyObject *place_leaf(char *at, uintptr_t address, PyObject *o) {
     PyTypeObject *type = Py_TYPE(o);
-    if (type == &PyUnicode_Type)
-        return place_str(at, address, PyUnicode_IS_ASCII(o), PyUnicode_KIND(o),
-                         (size_t)PyUnicode_GET_LENGTH(o), PyUnicode_DATA(o), str_cached_hash(o));
+    if (type == &PyUnicode_Type) {
+        size_t length = (size_t)PyUnicode_GET_LENGTH(o);
+        Py_hash_t hash = ((PyASCIIObject *)o)->hash;
+        if (likely(PyUnicode_IS_ASCII(o))) /* apart, so that its constants fold */
+            return place_str(at, address, true, 1, length, PyUnicode_DATA(o), hash);
+        return place_str(at, address, false, PyUnicode_KIND(o), length, PyUnicode_DATA(o), hash);
+    }
     if (type == &PyLong_Type) return place_int(at, int_negative(o), int_length(o), DIGITS(o));
     if (type == &PyFloat_Type) return place_float(at, &((PyFloatObject *)o)->ob_fval);
     return place_bytes(at, (size_t)PyBytes_GET_SIZE(o), PyBytes_AS_STRING(o));

@@ -42,13 +42,17 @@ static Segment *segment_open(Writer *w, Py_ssize_t reducer) {
     return PyErr_Occurred() ? NULL : s;
 }
 
+typedef struct {
+    size_t image, program, expanded, kept, memoized;
+} Mark;
+
 /* Takes back the part of a record that was written, and leaves the record to Spark's pickler. */
-static __attribute__((noinline)) int defer(Writer *w, const Segment *before, PyObject *pair) {
+static __attribute__((noinline)) int defer(Writer *w, const Mark *before, PyObject *pair) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return FAILED;
     PyErr_Clear();
     Segment *s = w->segment;
-    if (s->memo.used != before->memo.used || s->kept != before->kept) forget_kept(w, s);
-    s->image.length = before->image.length, s->program.length = before->program.length;
+    if (s->memo.used != before->memoized || s->kept != before->kept) forget_kept(w, s);
+    s->image.length = before->image, s->program.length = before->program;
     s->expanded = before->expanded, s->kept = before->kept;
     w->pendings = 0;
     if (!s->deferred && !(s->deferred = PyList_New(0))) return FAILED;
@@ -73,7 +77,7 @@ static inline Segment *add(Writer *w, PyObject *pair) {
     if (reducer < 0) return NULL;
     Segment *s = w->segments[reducer];
     if (unlikely(!s || !s->records) && !(s = segment_open(w, reducer))) return NULL;
-    const Segment before = *s;
+    const Mark before = {s->image.length, s->program.length, s->expanded, s->kept, s->memo.used};
     w->segment = s, w->program = &s->program, w->imaging = s->address != 0;
     int status = put_record(w, ITEMS(pair)[0], ITEMS(pair)[1], came_before(w, pair));
     if (unlikely(status < 0)) status = defer(w, &before, pair);

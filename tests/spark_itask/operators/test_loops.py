@@ -94,6 +94,15 @@ def test_a_value_that_the_source_reuses_is_combined_before_it_changes(impl):
     assert totals == [(i, 2 * i + 10_000) for i in range(10_000)]
 
 
+def test_the_suspect_is_the_key_that_failed_or_else_a_heavy_one(impl):
+    table = impl.Combiner(None, operator.add)
+    table.fill(iter([("light", "x"), (None, "x" * 5000), ("other", "x" * 2000)]))
+    assert (table.suspect(1000), table.suspect(9000)) == ((None,), ())
+    with pytest.raises(TypeError):
+        table.fill(iter([("light", 1)]))
+    assert table.suspect(1000) == ("light",)
+
+
 @pytest.mark.parametrize("bad", [5, (1,), (1, 2, 3), "abc", ([], 1), None])
 @pytest.mark.parametrize("before", [0, 5003])
 def test_bad_records_raise_what_a_for_loop_and_a_dict_raise(impl, bad, before):

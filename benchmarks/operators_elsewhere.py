@@ -1,0 +1,110 @@
+"""The jobs of benchmarks.operators in Spark's DataFrame API and in Dask Bag, on two cores.
+
+It needs `pip install "dask[distributed]"`. The DataFrame jobs make and read their records in the
+JVM and run no Python, which is why they are the thing to use wherever a job can be put that way.
+"""
+
+import operator
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from pyspark.sql import SparkSession, functions
+
+from benchmarks import harness, operators
+from benchmarks.operators import MAPS, PRIME, REDUCERS, STEP
+from spark_itask.application import OPERATORS, ZC
+
+CASES = ("reduceByKey", "groupByKey", "join", "sortByKey")
+SQL = {"spark.sql.shuffle.partitions": str(REDUCERS)}
+
+
+def in_dataframes(name: str, scale: float, sc: Any) -> tuple[int, ...]:
+    spark = SparkSession(sc)
+    total, keys = operators.sizes(operators.CASES[name], scale)
+    first, second = (
+        spark.range(side * total, (side + 1) * total, 1, MAPS).selectExpr(
+            f"concat('key', id * {STEP} % {PRIME} % {keys}) AS key", f"id AS value{side}"
+        )
+        for side in range(2)
+    )
+    if name == "reduceByKey":
+        result = first.groupBy("key").agg(functions.sum("value0").alias("value"))
+    elif name == "groupByKey":
+        groups = first.groupBy("key").agg(functions.collect_list("value0").alias("values"))
+        result = groups.selectExpr("aggregate(values, 0L, (a, b) -> a + b) AS value")
+    elif name == "join":
+        result = first.join(second, "key").selectExpr("value0 + value1 AS value")
+    else:
+        # The optimizer drops a sort under a sum, so this one is written out, to nowhere.
+        first.orderBy("key").write.format("noop").mode("overwrite").save()
+        return total, total * (total - 1) // 2
+    return tuple(result.selectExpr("count(*)", "coalesce(sum(value), 0)").collect()[0])
+
+
+def in_bags(name: str, scale: float) -> tuple[int, ...]:
+    import dask.bag
+
+    case, key = operators.CASES[name], operator.itemgetter(0)
+    make = partial(operators.pairs, operators.sizes(case, scale)[1])
+    first, second = (
+        dask.bag.from_sequence(operators.spans(case, scale, side), npartitions=MAPS).map_partitions(
+            lambda spans: list(make(spans))
+        )
+        for side in range(2)
+    )
+    if name == "reduceByKey":
+        result = first.foldby(key, lambda total, pair: total + pair[1], 0, operator.add, 0)
+    elif name == "groupByKey":
+        groups = first.groupby(key, shuffle="tasks")
+        result = groups.map(lambda group: (group[0], [pair[1] for pair in group[1]]))
+    else:
+        joined = first.join(second.repartition(npartitions=1), key)
+        result = joined.map(lambda both: (both[0][0], (both[0][1], both[1][1])))
+    summaries = result.map_partitions(lambda part: list(operators.summary(case.measure, part)))
+    return operators.totals(summaries.compute())
+
+
+def time_on_dask(job: Callable[[], Any], repeats: int) -> harness.Timing:
+    from distributed import Client
+
+    times = []
+    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as c:
+        c.run(operators.totals, [])  # the workers import this package before the clock starts
+        for _ in range(repeats):
+            start = time.perf_counter()
+            result = job()
+            times.append(time.perf_counter() - start)
+    return harness.Timing(statistics.median(times), result, None)
+
+
+def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
+    import pyspark.cloudpickle
+
+    pyspark.cloudpickle.register_pickle_by_value(__import__("benchmarks"))
+    table = []
+    for name in only:
+        plugin = harness.measure(
+            lambda sc, name=name: operators.totals(operators.job(name, scale, sc)),  # type: ignore[misc]
+            {**OPERATORS, **ZC},
+            repeats=repeats,
+        )
+        others = {
+            "dataframe_s": harness.measure(
+                partial(in_dataframes, name, scale), SQL, repeats=repeats
+            )
+        }
+        if name != "sortByKey":  # a bag cannot be sorted
+            others["dask_bag_s"] = time_on_dask(partial(in_bags, name, scale), repeats)
+        row: dict[str, Any] = {"case": name, "plugin_s": plugin.seconds}
+        for label, timing in others.items():
+            harness.speedup(timing, plugin)
+            row[label] = timing.seconds
+        table.append(row)
+    return table
+
+
+if __name__ == "__main__":
+    harness.main(run, CASES)

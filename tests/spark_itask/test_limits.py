@@ -1,0 +1,136 @@
+"""Every source of a limit, from fixture files and settings."""
+
+import pytest
+
+from spark_itask import limits
+from spark_itask.monitor import Signal, signal_for
+from spark_itask.runtime import current_limit
+from spark_itask.settings import Settings, overhead_allowance
+from spark_itask.slow_start import SlowStart
+from tests.spark_itask.forcing import MB, in_child
+from zc_serializer.settings import SettingError
+
+V2 = "30 20 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n"
+V1 = (
+    "31 20 0:27 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n"
+    "32 20 0:28 {} /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
+)
+
+
+def machine(root, cgroup, mounts, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": cgroup, "proc/self/mountinfo": mounts, **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}".rstrip() + "\n")
+    return root
+
+
+def v2(directory, limit, used, cached=0, high="max"):
+    return {
+        f"{directory}/memory.max": limit,
+        f"{directory}/memory.high": high,
+        f"{directory}/memory.current": used,
+        f"{directory}/memory.stat": f"shmem 50\nfile {cached + 50}\n"
+        f"inactive_file {cached // 2}\nactive_file {cached // 2}",
+    }
+
+
+def v1(directory, limit, used):
+    return {
+        f"{directory}/memory.limit_in_bytes": limit,
+        f"{directory}/memory.usage_in_bytes": used,
+        f"{directory}/memory.stat": "inactive_file 1\ntotal_inactive_file 60\ntotal_active_file 40",
+    }
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "mounts", "files", "spare"),
+    [
+        ("0::/", V2, v2(".", 1000, 900, cached=400), 500),
+        ("0::/", V2, v2(".", 1000, 300, high=800), 500),
+        ("0::/pod/task", V2, {**v2("pod/task", "max", 10), **v2("pod", 1000, 700)}, 300),
+        ("0::/pod/task", V2, {**v2("pod/task", 500, 10), **v2("pod", 1000, 900)}, 100),
+        ("0::/task", V2, v2("task", "max", 10), None),
+        ("4:memory:/yarn/a\n0::/", V1.format("/"), v1("memory/yarn", 1000, 700), 400),
+        ("4:memory:/docker/a", V1.format("/docker/a"), v1("memory", 1000, 700), 400),
+        ("4:memory:/", V1.format("/"), v1("memory", 9223372036854771712, 700), None),
+    ],
+    ids=[
+        "page cache is spare and tmpfs is not",
+        "memory.high",
+        "an ancestor's limit",
+        "a fuller ancestor",
+        "v2 unlimited",
+        "v1 ancestor",
+        "v1 inside a container",
+        "v1 unlimited",
+    ],
+)
+def test_cgroups(tmp_path, cgroup, mounts, files, spare):
+    assert limits.container_spare(machine(tmp_path, cgroup, mounts, files)) == spare
+
+
+def test_a_machine_without_cgroups(tmp_path):
+    assert limits.container_spare(tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("setting", "overhead", "spare", "expected"),
+    [
+        (100, 200, 300, (100, limits.SETTING)),
+        (None, 200, 300, (200, limits.OVERHEAD)),
+        (500, None, 300, (310, limits.CONTAINER)),
+    ],
+)
+def test_the_tightest_limit_wins(monkeypatch, setting, overhead, spare, expected):
+    monkeypatch.setattr(limits, "container_spare", lambda: spare)
+    assert limits.shared_limit(setting, overhead, held=10) == limits.Limit(*expected)
+
+
+def test_a_worker_finds_its_limit():
+    assert in_child(current_limit, spare=50 * MB)[0].source == limits.ADDRESS_SPACE
+    assert in_child(current_limit, settings=Settings(90 * MB))[0].bytes == 90 * MB
+    assert in_child(current_limit)[0].source in (limits.FREE_MEMORY, limits.CONTAINER)
+
+
+@pytest.mark.parametrize(
+    ("master", "settings", "megabytes"),
+    [
+        ("local[2]", {"memoryOverhead": "1g"}, None),
+        ("yarn", {}, 384),
+        ("yarn", {"memory": "10g"}, 1024),
+        ("yarn", {"memoryOverhead": "600", "pyspark.memory": "1g"}, 1624),
+        ("k8s://cluster", {"memory": "10g"}, 4096),
+        ("k8s://cluster", {"memory": "10g", "memoryOverheadFactor": "0.2"}, 2048),
+    ],
+)
+def test_the_overhead_allowance(master, settings, megabytes):
+    conf = {f"spark.executor.{name}": value for name, value in settings.items()}
+    assert overhead_allowance({"spark.master": master, **conf}) == (megabytes and megabytes * MB)
+
+
+def test_settings_as_people_type_them():
+    conf = {"spark.itask.memory": " 1.5GB", "spark.itask.forceInterrupts": "True"}
+    assert Settings.read(conf) == Settings(memory=1536 * MB, force_interrupts=True)
+    with pytest.raises(SettingError, match=r"spark\.itask\.memory is 'lots'"):
+        Settings.read({"spark.itask.memory": "lots"})
+
+
+def test_the_monitors_signals():
+    assert signal_for(growth=9, room=10, useless_seconds=1, seconds=4) is Signal.GROW
+    assert signal_for(growth=11, room=10, useless_seconds=0, seconds=4) is Signal.REDUCE
+    assert signal_for(growth=0, room=10, useless_seconds=3, seconds=4) is Signal.REDUCE
+
+
+@pytest.mark.parametrize("stays_resident", [False, True])
+@pytest.mark.parametrize("cost", [lambda w: w, lambda w: 20 * w, lambda w: w * w // MB])
+def test_slow_start_fills_the_room_and_never_the_headroom(cost, stays_resident):
+    pacer, kept, peaks = SlowStart(), 0, []
+    for _ in range(300):
+        weight = pacer.cap(int(0.45 * (100 * MB - kept)))
+        peaks.append(cost(weight))
+        growth = max(peaks[-1] - kept, 0)
+        kept += growth * stays_resident
+        pacer.learn(weight, growth, growth * stays_resident)
+    assert max(peaks) < 90 * MB
+    assert min(peaks[-20:]) > 10 * MB
