@@ -1,0 +1,81 @@
+"""The manual against the product. A page's Python blocks run in order, with `spark` and `sc`."""
+
+import ast
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+import spark_itask
+import zc_serializer
+from spark_itask.application import OPERATORS, ZC, application
+from spark_itask.counters import Stats
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def read(name):
+    return (ROOT / name).read_text("utf-8")
+
+
+def examples(page):
+    """Each is padded, so that a traceback has the page's line numbers."""
+    text = read(page)
+    blocks = re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
+
+
+@pytest.fixture(scope="module")
+def strings():
+    """Every string in the source. An f-string's fields are left out."""
+    trees = ("spark_itask/**/*.py", "zc_serializer/**/*.py", "benchmarks/*.py", "_*.py")
+    files = (file for pattern in trees for file in ROOT.glob(pattern))
+    nodes = (node for file in files for node in ast.walk(ast.parse(read(file))))
+    return {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+
+
+@pytest.mark.spark
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    from pyspark.sql import SparkSession
+
+    conf = {**ZC, **OPERATORS, "spark.sql.shuffle.partitions": "2"}
+    with application(conf) as sc, SparkSession(sc) as spark:
+        monkeypatch.chdir(tmp_path)
+        names = {"__name__": "__main__", "spark": spark, "sc": sc}
+        for example in examples(page):
+            exec(compile(example, str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", read(page)):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", read(file).lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_settings_page_has_every_setting_and_no_other(strings):
+    ours = r"spark\.(?:zc|itask)\.[\w.]*\w"
+    real = {text for text in strings if re.fullmatch(ours, text)} | {*spark_itask.settings.NAMES}
+    assert set(re.findall(ours, read("docs/settings.md"))) == real
+
+
+def test_the_api_page_has_every_public_name():
+    fields = [
+        field.name for kind in (Stats, zc_serializer.Stats) for field in dataclasses.fields(kind)
+    ]
+    documented = re.findall(r"(?:`|### )@?(\w+)", read("docs/api.md"))
+    assert {*spark_itask.__all__, *zc_serializer.__all__, *fields} <= set(documented)
+
+
+def test_troubleshooting_quotes_real_messages(strings):
+    ours = read("docs/troubleshooting.md").partition("## Messages from Spark")[0]
+    quotes = re.findall(r"^\| `(.*?)` \|", ours, re.MULTILINE)
+    parts = [part.strip() for quote in quotes for part in quote.split("…")]
+    assert len(quotes) > 20
+    assert [part for part in parts if not any(part in text for text in strings)] == []
