@@ -12,7 +12,7 @@ from typing import Any
 from spark_itask.counters import Stats, Tally
 from spark_itask.settings import NAMES, PREFIX, Settings, overhead_allowance
 from spark_itask.task import Task
-from zc_serializer.requirement import guarded
+from zc_serializer.requirement import guarded, lend_python
 from zc_serializer.settings import warn_of_unknown
 
 _ENVIRONMENT = "SPARK_ITASK_APPLICATION"
@@ -49,6 +49,7 @@ def _application(sc: Any) -> dict[str, Any]:
     """What workers must know of this application."""
     with _lock:
         if not hasattr(sc, "_itask_application"):
+            lend_python(sc)
             conf = dict(sc._conf.getAll())
             sc._itask_tally = sc.accumulator(Tally(), _TallyParam())
             sc._itask_application = {

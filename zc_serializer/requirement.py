@@ -1,9 +1,18 @@
-"""The check that an executor has the driver's version of this distribution."""
+"""Sees to it that workers have the driver's version of this distribution."""
 
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 VERSION = "0.1.0"
+
+
+def lend_python(sc: Any) -> None:
+    """Local workers default to the `python3` on PATH, which is not an inactive environment's."""
+    chosen = "PYSPARK_PYTHON" in os.environ or sc.pythonExec != "python3"
+    if sc.master.startswith("local") and not chosen:
+        sc.pythonExec = sys.executable
 
 
 def _checker() -> Callable[[str], None]:

@@ -22,6 +22,7 @@ from pyspark.traceback_utils import SCCallSiteSync
 from zc_serializer import counters, task_cost
 from zc_serializer.config import Config
 from zc_serializer.counters import Stats
+from zc_serializer.requirement import lend_python
 from zc_serializer.serializer import ZCSerializer
 from zc_serializer.settings import PluginWarning, SettingError
 from zc_serializer.shuffle import MapSide, ReduceSide
@@ -131,6 +132,7 @@ def _switch_on(sc: Any) -> None:
     space = ExchangeSpace(dict(sc._conf.getAll()), collect_garbage, executor_hosts)
     sc.environment.update(space.environment)
     task_cost.request(sc.environment)
+    lend_python(sc)
     sc._zc_application = _Application(space, sc.accumulator(Counter(), counters.Sum(True)))
 
 

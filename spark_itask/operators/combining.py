@@ -9,6 +9,7 @@ from spark_itask.errors import brief
 from spark_itask.merging import MergeTable
 from spark_itask.operators.loops import Combiner
 from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs, holding
+from spark_itask.scale_loop import ScaleLoop
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def combine(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
         yield spilled.merged()
 
 
-def _filled(loop: OperatorLoop, aggregator: Aggregator, piece: Iterable[Any]) -> Combiner:
+def _filled(loop: ScaleLoop, aggregator: Aggregator, piece: Iterable[Any]) -> Combiner:
     table = Combiner(aggregator.create, aggregator.merge_value)
     loop.subject = partial(_name_suspect, loop, table)
     with holding():
@@ -56,7 +57,7 @@ def _filled(loop: OperatorLoop, aggregator: Aggregator, piece: Iterable[Any]) ->
     return table
 
 
-def _name_suspect(loop: OperatorLoop, table: Combiner) -> str | None:
+def _name_suspect(loop: ScaleLoop, table: Combiner) -> str | None:
     """None leaves the blame with the record that was being read."""
     keys = table.suspect(loop.room // 8)
     return f"the combined value of the key {brief(keys[0])}" if keys else None

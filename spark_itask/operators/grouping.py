@@ -14,6 +14,7 @@ from spark_itask.operators.loops import Grouper, join, results, tag
 from spark_itask.operators.portable import Pair, Row
 from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs, holding
 from spark_itask.operators.stored_values import StoredValues, has_stretches, store
+from spark_itask.scale_loop import ScaleLoop
 from spark_itask.sorted_runs import SortedRuns, by_key
 from spark_itask.spill_file import BATCH, SpillFile
 
@@ -98,7 +99,7 @@ def group(grouping: Grouping, pieces: Iterable[Pair]) -> Outputs:
 class _SpilledGroups:
     """Rows in hash buckets. The bulk of a large group is written once, beside the buckets."""
 
-    def __init__(self, loop: OperatorLoop, sides: int) -> None:
+    def __init__(self, loop: ScaleLoop, sides: int) -> None:
         self._loop, self._sides = loop, sides
         self._buckets = Buckets(loop, by_hash(None))
         self._file = SpillFile(loop)

@@ -10,7 +10,8 @@ import cloudpickle
 import pytest
 
 import zc_serializer
-from spark_itask.application import ZC, application
+from spark_itask import interruptible
+from spark_itask.application import OPERATORS, ZC, application
 from zc_serializer import requirement, settings
 from zc_serializer.settings import PluginWarning, SettingError
 
@@ -51,6 +52,23 @@ def test_by_enable_on_a_running_session():
         zc_serializer.enable(sc)
     with pytest.raises(TypeError, match="SparkSession or a SparkContext"):
         zc_serializer.stats("sc")
+
+
+@pytest.mark.spark
+@pytest.mark.parametrize("conf", [ZC, OPERATORS, {}], ids=["serializer", "operators", "decorator"])
+def test_local_workers_use_the_drivers_python_unless_one_is_chosen(conf, monkeypatch):
+    from pyspark import SparkConf, SparkContext
+
+    SparkContext._ensure_initialized()  # or these settings would become the JVM's defaults
+    monkeypatch.delenv("PYSPARK_PYTHON")
+    with SparkContext("local[1]", conf=SparkConf().setAll(conf.items())) as sc:
+        assert sc.pythonExec == (sys.executable if conf else "python3")
+        workers = sc.range(1, numSlices=1).mapPartitions(interruptible(lambda _: [sys.prefix]))
+        assert workers.collect() == [sys.prefix]
+        assert sc.pythonExec == sys.executable
+    monkeypatch.setenv("PYSPARK_PYTHON", "python3")
+    with application(conf or ZC) as sc:
+        assert sc.pythonExec == "python3"
 
 
 @pytest.mark.spark

@@ -105,7 +105,8 @@ def test_two_healthy_executors():
 
 
 @pytest.mark.spark
-def test_an_executor_without_the_package(tmp_path):
+def test_an_executor_without_the_package(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a worker can import from its directory
     venv.create(tmp_path)
     python = f"spark.pyspark.python={tmp_path}/bin/python"
     done = spark_itask("doctor", "--master", "local[1]", "--conf", python)
