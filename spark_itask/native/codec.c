@@ -3,14 +3,15 @@
 #include "itask.h"
 
 enum { NONE, FALSE, TRUE, INT32, INT64, FLOAT, ASCII, TEXT, BYTES, TUPLE, LIST, DICT };
-enum { DEPTH = 8, SHARED = 16, LONG_LENGTH = 255 };
+enum { DEPTH = 8, SHARED = 16, LONG_LENGTH = 255, MOST_COPIED = 1 << 20, HEADER = 48 };
 enum { DONE = 0, FAILED = -1, UNSUPPORTED = 1 };
 
 typedef struct {
     PyObject *bytes;
     char *at, *end;
-    PyObject *shared[SHARED]; /* this record's mutable containers that have other references */
+    PyObject *shared[SHARED]; /* this record's mutable containers that it may hold again */
     int sharing;
+    Py_ssize_t copied; /* the bytes of its texts and tuples that it may hold again */
 } Writer;
 
 static __attribute__((noinline)) int grow(Writer *writer, Py_ssize_t more)
@@ -46,8 +47,6 @@ static inline int put(Writer *writer, char tag, Py_ssize_t length, const void *d
 /* Pickle keeps one list that a record holds twice as one list, so such records are left to it. */
 static int seen_before(Writer *writer, PyObject *container)
 {
-    if (Py_REFCNT(container) == 1)
-        return 0;
     for (int i = 0; i < writer->sharing; i++)
         if (writer->shared[i] == container)
             return 1;
@@ -57,32 +56,45 @@ static int seen_before(Writer *writer, PyObject *container)
     return 0;
 }
 
-static int write_value(Writer *writer, PyObject *value, int depth);
-
-static int write_container(Writer *writer, PyObject *value, int depth)
+/* So are records that would swell, as one text that a list holds a million times does. */
+static inline int swells(Writer *writer, Py_ssize_t size)
 {
-    int status;
-    if (depth > DEPTH || (!PyTuple_CheckExact(value) && seen_before(writer, value)))
+    int was_full = writer->copied > MOST_COPIED;
+    writer->copied += HEADER + size;
+    return was_full;
+}
+
+static int write_value(Writer *writer, PyObject *value, int depth, int shared);
+
+static int write_container(Writer *writer, PyObject *value, int depth, int shared)
+{
+    int status, is_tuple = PyTuple_CheckExact(value);
+    if (depth > DEPTH ||
+        (shared && (is_tuple ? swells(writer, 8 * Py_SIZE(value)) : seen_before(writer, value))))
         return UNSUPPORTED;
     if (PyDict_CheckExact(value)) {
         PyObject *key, *item;
         status = put(writer, DICT, PyDict_GET_SIZE(value), NULL, 0);
         for (Py_ssize_t at = 0; !status && PyDict_Next(value, &at, &key, &item);)
-            if (!(status = write_value(writer, key, depth + 1)))
-                status = write_value(writer, item, depth + 1);
+            if (!(status = write_value(writer, key, depth + 1, 0)))
+                status = write_value(writer, item, depth + 1, 0);
         return status;
     }
-    status = put(writer, PyTuple_CheckExact(value) ? TUPLE : LIST, Py_SIZE(value), NULL, 0);
+    status = put(writer, is_tuple ? TUPLE : LIST, Py_SIZE(value), NULL, 0);
     PyObject **items = PySequence_Fast_ITEMS(value);
     for (Py_ssize_t i = 0; !status && i < Py_SIZE(value); i++)
-        status = write_value(writer, items[i], depth + 1);
+        status = write_value(writer, items[i], depth + 1, shared && is_tuple);
     return status;
 }
 
-static int write_value(Writer *writer, PyObject *value, int depth)
+/* `shared` says that the record may come to this value again, through a tuple that holds it. */
+static int write_value(Writer *writer, PyObject *value, int depth, int shared)
 {
+    shared |= depth && Py_REFCNT(value) > 1; /* a record that holds itself is too deep */
     if (PyUnicode_CheckExact(value)) {
         Py_ssize_t length = PyUnicode_GET_LENGTH(value);
+        if (shared && swells(writer, length))
+            return UNSUPPORTED;
         if (PyUnicode_IS_ASCII(value))
             return put(writer, ASCII, length, PyUnicode_DATA(value), length);
         if (!PyUnicode_IS_COMPACT(value))
@@ -98,16 +110,20 @@ static int write_value(Writer *writer, PyObject *value, int depth)
         int32_t narrow = (int32_t)wide;
         if (overflow)
             return UNSUPPORTED;
-        return narrow == wide ? put(writer, INT32, -1, &narrow, 4) : put(writer, INT64, -1, &wide, 8);
+        return narrow == wide ? put(writer, INT32, -1, &narrow, 4)
+                              : put(writer, INT64, -1, &wide, 8);
     }
     if (PyTuple_CheckExact(value) || PyList_CheckExact(value) || PyDict_CheckExact(value))
-        return write_container(writer, value, depth);
+        return write_container(writer, value, depth, shared);
     if (PyFloat_CheckExact(value)) {
         double number = PyFloat_AS_DOUBLE(value);
         return put(writer, FLOAT, -1, &number, 8);
     }
-    if (PyBytes_CheckExact(value))
+    if (PyBytes_CheckExact(value)) {
+        if (shared && swells(writer, Py_SIZE(value)))
+            return UNSUPPORTED;
         return put(writer, BYTES, Py_SIZE(value), PyBytes_AS_STRING(value), Py_SIZE(value));
+    }
     if (value == Py_None || PyBool_Check(value))
         return put(writer, value == Py_None ? NONE : value == Py_True ? TRUE : FALSE, -1, NULL, 0);
     return UNSUPPORTED;
@@ -127,8 +143,8 @@ static PyObject *pack(PyObject *module, PyObject *batch)
     for (Py_ssize_t i = 0; !status && i < count; i++) {
         if (i + 8 < count)
             __builtin_prefetch(PyList_GET_ITEM(batch, i + 8));
-        writer.sharing = 0;
-        status = write_value(&writer, PyList_GET_ITEM(batch, i), 0);
+        writer.copied = writer.sharing = 0;
+        status = write_value(&writer, PyList_GET_ITEM(batch, i), 0, 0);
     }
     if (status) {
         Py_XDECREF(writer.bytes);
