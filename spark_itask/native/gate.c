@@ -27,14 +27,15 @@ static PyObject *gate_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     return (PyObject *)gate;
 }
 
-/* Keeps the first error, which the reader may swallow. */
+/* The reader may swallow an error. A MemoryError can cost a record, so it displaces any other. */
 static __attribute__((noinline)) void note_error(Gate *gate)
 {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     PyErr_NormalizeException(&type, &value, &traceback);
-    if (!gate->error)
-        gate->error = Py_XNewRef(value);
+    if (!gate->error || (PyErr_GivenExceptionMatches(value, PyExc_MemoryError) &&
+                         !PyErr_GivenExceptionMatches(gate->error, PyExc_MemoryError)))
+        Py_XSETREF(gate->error, Py_XNewRef(value));
     PyErr_Restore(type, value, traceback);
 }
 
@@ -47,15 +48,16 @@ static __attribute__((noinline)) int consult(Gate *gate, PyObject *record, Py_ss
         itask_disarm_stop_iteration();
         PyObject *type, *value, *traceback;
         PyErr_Fetch(&type, &value, &traceback);
-        PyList_Append(gate->pending, record);
+        if (PyList_Append(gate->pending, record))
+            note_error(gate);
         PyErr_Restore(type, value, traceback);
         note_error(gate);
         return -1;
     }
     int cut = answer == Py_True;
     Py_DECREF(answer);
-    if (cut && !PyList_Append(gate->pending, record))
-        gate->cut = 1;
+    if (cut && !(gate->cut = !PyList_Append(gate->pending, record)))
+        note_error(gate);
     return cut;
 }
 
@@ -64,9 +66,10 @@ static PyObject *gate_next(Gate *gate)
     PyObject *record;
     if (gate->cut || gate->ended)
         return NULL;
-    if (PyList_GET_SIZE(gate->pending)) {
-        if (!(record = PyObject_CallMethod(gate->pending, "pop", NULL)))
-            return NULL;
+    Py_ssize_t waiting = PyList_GET_SIZE(gate->pending);
+    if (waiting) { /* a pop that cannot fail, and leaves room to put the record back */
+        record = PyList_GET_ITEM(gate->pending, waiting - 1);
+        Py_SET_SIZE(gate->pending, waiting - 1);
     } else if (!(record = itask_next(gate->source))) {
         if (!(gate->ended = !PyErr_Occurred()))
             note_error(gate);

@@ -43,6 +43,6 @@ int outflow_init(PyObject *module);
 int order_init(PyObject *module);
 int hashing_init(PyObject *module);
 int codec_init(PyObject *module);
-int operators_init(PyObject *module) __attribute__((weak, visibility("default")));
+int operators_init(PyObject *module);
 
 #endif

@@ -4,7 +4,21 @@ void itask_disarm_stop_iteration(void)
 {
     if (!PyErr_ExceptionMatches(PyExc_StopIteration))
         return;
-    PyErr_SetString(PyExc_RuntimeError, "a key function or a comparison raised StopIteration");
+    PyObject *type, *cause, *traceback;
+    PyErr_Fetch(&type, &cause, &traceback);
+    PyErr_NormalizeException(&type, &cause, &traceback);
+    if (traceback)
+        PyException_SetTraceback(cause, traceback);
+    PyObject *error = PyObject_CallFunction(PyExc_RuntimeError, "s",
+                                            "a key function or a comparison raised StopIteration");
+    if (error) {
+        PyException_SetCause(error, Py_NewRef(cause));
+        PyErr_SetObject(PyExc_RuntimeError, error);
+    }
+    Py_XDECREF(error);
+    Py_DECREF(type);
+    Py_DECREF(cause);
+    Py_XDECREF(traceback);
 }
 
 static struct PyModuleDef definition = {
@@ -19,7 +33,7 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && (sampler_init(module) || weight_init(module) || gate_init(module) ||
                    outflow_init(module) || order_init(module) || hashing_init(module) ||
-                   codec_init(module) || (operators_init && operators_init(module))))
+                   codec_init(module) || operators_init(module)))
         Py_CLEAR(module);
     return module;
 }

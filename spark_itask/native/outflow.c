@@ -6,6 +6,7 @@ typedef struct {
     PyObject *outputs, *output, *owner;
 } Outflow;
 
+static PyObject *name_throw, *name_close; /* so that telling the generator takes no memory */
 static _Thread_local PyObject *running; /* borrowed from the outflow that is being read */
 
 static PyObject *outflow_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -33,7 +34,7 @@ static int advance(Outflow *flow)
             PyErr_NormalizeException(&type, &error, &traceback);
             if (traceback)
                 PyException_SetTraceback(error, traceback);
-            next = PyObject_CallMethod(flow->outputs, "throw", "O", error);
+            next = PyObject_CallMethodOneArg(flow->outputs, name_throw, error);
             Py_DECREF(type);
             Py_DECREF(error);
             Py_XDECREF(traceback);
@@ -75,7 +76,7 @@ static PyObject *outflow_prime(Outflow *flow, PyObject *unused)
 static PyObject *outflow_close(Outflow *flow, PyObject *unused)
 {
     Py_CLEAR(flow->output);
-    return PyObject_CallMethod(flow->outputs, "close", NULL);
+    return PyObject_CallMethodNoArgs(flow->outputs, name_close);
 }
 
 static int outflow_traverse(Outflow *flow, visitproc visit, void *arg)
@@ -123,5 +124,7 @@ static PyMethodDef functions[] = {{"current_owner", current_owner, METH_NOARGS, 
 
 int outflow_init(PyObject *module)
 {
-    return PyModule_AddType(module, &OutflowType) || PyModule_AddFunctions(module, functions);
+    return !(name_throw = PyUnicode_InternFromString("throw")) ||
+           !(name_close = PyUnicode_InternFromString("close")) ||
+           PyModule_AddType(module, &OutflowType) || PyModule_AddFunctions(module, functions);
 }
