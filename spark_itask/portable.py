@@ -8,6 +8,7 @@ import threading
 import time
 from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from itertools import count, islice
 from types import FunctionType, ModuleType
 from typing import Any
@@ -50,8 +51,15 @@ def weigh_tables_with(function: Callable[[Any], int], /) -> None:
     _table_weigher[:] = [function]
 
 
-def weigh(record: Any, depth: int = 0, /) -> int:
-    """An estimate of the bytes that a record holds. Long containers are sampled."""
+def weigh(record: Any, /) -> int:
+    """An estimate of the bytes that a record holds. Long containers are sampled. It never fails."""
+    try:
+        return _weigh(record, 0)
+    except Exception:
+        return 64
+
+
+def _weigh(record: Any, depth: int) -> int:
     kind = type(record)
     if kind in (int, float):
         return 40
@@ -63,10 +71,11 @@ def weigh(record: Any, depth: int = 0, /) -> int:
         kind.__module__.startswith(("numpy", "pandas", "pyarrow"))
         or kind.__name__ == "StoredValues"
     ):
-        return 64 + sum(weigher(record) for weigher in _table_weigher)
+        with suppress(Exception):
+            return 64 + sum(weigher(record) for weigher in _table_weigher)
     parts = record if isinstance(record, (tuple, list)) else gc.get_referents(record)
     sample = parts if len(parts) <= 32 else parts[:: len(parts) // 8]
-    return 48 + sum(weigh(part, depth + 1) for part in sample) * len(parts) // max(len(sample), 1)
+    return 48 + sum(_weigh(part, depth + 1) for part in sample) * len(parts) // max(len(sample), 1)
 
 
 def take(source: Iterator[Any], most: int, /) -> tuple[list[Any], int]:
@@ -86,7 +95,7 @@ class Gate:
     It calls `check(gate, record, weight)` each millisecond, and before a record that would bring
     `weight` past `due`. If that returns True the slice is `cut`, and the record waits in `pending`
     for the next gate. `ended` means that the reader saw the end of the source. `error` is the
-    first that the reader was given, which it may have swallowed.
+    first MemoryError that the reader was given, or else the first error. It may have swallowed it.
     """
 
     def __init__(
@@ -105,7 +114,8 @@ class Gate:
         try:
             return self._next()
         except BaseException as error:
-            if self.error is None and not isinstance(error, StopIteration):
+            graver = isinstance(error, MemoryError) and not isinstance(self.error, MemoryError)
+            if graver or (self.error is None and not isinstance(error, StopIteration)):
                 self.error = error
             raise
 
@@ -188,7 +198,7 @@ def Merge(
     def ranked(run: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         last: Any = None
         for record in run:
-            rank = key(record) if key else record
+            rank = record if key is None else key(record)
             if broken and last and (last[0] < rank if reverse else rank < last[0]):
                 broken(last[1], record)
             yield (last := (rank, record))
@@ -228,7 +238,7 @@ def deal(
     places = count(positions) if isinstance(positions, int) else array("q", positions)
     buckets: dict[int, list[tuple[Any, int, int]]] = {}
     for record, place in zip(records, places, strict=False):
-        hashed = hash(key(record) if key else record[0])
+        hashed = hash(record[0] if key is None else key(record))
         x = (hashed + (salt + 1) * 0x9E3779B97F4A7C15) & _WORD
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
         x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD

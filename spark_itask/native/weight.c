@@ -2,7 +2,7 @@
 #include "itask.h"
 
 enum { DEPTH = 4, SAMPLE = 8, FIELDS = 32, OBJECT = 64 };
-#define HEAVIEST ((double)(1LL << 40))
+#define HEAVIEST ((Py_ssize_t)1 << 40)
 
 static PyObject *weigh_table; /* Python's weigher of pandas and Arrow objects */
 
@@ -11,7 +11,7 @@ static Py_ssize_t extrapolate(Py_ssize_t sum, Py_ssize_t seen, Py_ssize_t length
     if (seen == length || !seen)
         return sum;
     double whole = (double)sum / seen * length;
-    return (Py_ssize_t)(whole < HEAVIEST ? whole : HEAVIEST);
+    return whole < HEAVIEST ? (Py_ssize_t)whole : HEAVIEST;
 }
 
 static Py_ssize_t weigh_sequence(PyObject *sequence, int depth)
@@ -28,27 +28,43 @@ static Py_ssize_t weigh_dict(PyObject *dict, int depth)
     Py_ssize_t at = 0, sum = 0, seen = 0, most = depth < 2 ? FIELDS : SAMPLE;
     PyObject *key, *value;
     for (; seen < most && PyDict_Next(dict, &at, &key, &value); seen++) {
+        Py_INCREF(key);
         sum += 32 + itask_weigh_at(value, depth + 1);
         /* The few keys of a row are shared with every other row. */
         if (PyDict_GET_SIZE(dict) > FIELDS && (PyUnicode_Check(key) || PyTuple_Check(key)))
             sum += itask_weigh_at(key, depth + 1);
+        Py_DECREF(key);
     }
     return 128 + extrapolate(sum, seen, PyDict_GET_SIZE(dict));
 }
 
 typedef struct {
-    Py_ssize_t sum, seen;
-    int depth;
+    PyObject *referents[FIELDS];
+    int seen, most;
 } Visit;
 
 static int visit_referent(PyObject *referent, void *argument)
 {
     Visit *visit = argument;
-    if (!PyType_Check(referent)) {
-        visit->sum += itask_weigh_at(referent, visit->depth + 1);
-        visit->seen++;
+    if (visit->seen < visit->most && !PyType_Check(referent))
+        visit->referents[visit->seen++] = Py_NewRef(referent);
+    return visit->seen == visit->most;
+}
+
+/* Weighing can run Python, which may change the object, so it waits until the traversal is over. */
+static Py_ssize_t weigh_referents(PyObject *object, int depth)
+{
+    Visit visit;
+    visit.seen = 0, visit.most = depth < 2 ? FIELDS : SAMPLE;
+    Py_TYPE(object)->tp_traverse(object, visit_referent, &visit);
+    Py_ssize_t sum = 0;
+    for (int i = 0; i < visit.seen; i++) {
+        sum += itask_weigh_at(visit.referents[i], depth + 1);
+        Py_DECREF(visit.referents[i]);
     }
-    return visit->seen >= (visit->depth < 2 ? FIELDS : SAMPLE);
+    if (PyAnySet_Check(object))
+        return 160 + extrapolate(sum + 32 * visit.seen, visit.seen, PySet_GET_SIZE(object));
+    return sum;
 }
 
 static int is_table(PyTypeObject *type)
@@ -60,7 +76,6 @@ static int is_table(PyTypeObject *type)
 
 static Py_ssize_t weigh_object(PyObject *object, int depth)
 {
-    PyTypeObject *type = Py_TYPE(object);
     Py_ssize_t size = 0;
     if (PyObject_CheckBuffer(object)) {
         Py_buffer view;
@@ -69,20 +84,16 @@ static Py_ssize_t weigh_object(PyObject *object, int depth)
             PyBuffer_Release(&view);
         }
         PyErr_Clear();
-    } else if (weigh_table && is_table(type)) {
+    } else if (weigh_table && is_table(Py_TYPE(object))) {
         PyObject *answer = PyObject_CallOneArg(weigh_table, object);
         size = answer ? PyLong_AsSsize_t(answer) : 0;
         Py_XDECREF(answer);
         PyErr_Clear();
-    } else if (PyObject_IS_GC(object) && !PyType_Check(object) && !PyModule_Check(object) &&
-               !PyFunction_Check(object)) {
-        Visit visit = {.depth = depth};
-        type->tp_traverse(object, visit_referent, &visit);
-        size = visit.sum;
-        if (PyAnySet_Check(object))
-            size = 160 + extrapolate(size + 32 * visit.seen, visit.seen, PySet_GET_SIZE(object));
     }
-    return OBJECT + (size > 0 ? size : 0);
+    if (size <= 0 && PyObject_IS_GC(object) && !PyType_Check(object) && !PyModule_Check(object) &&
+        !PyFunction_Check(object))
+        size = weigh_referents(object, depth);
+    return OBJECT + Py_MIN(Py_MAX(size, 0), HEAVIEST);
 }
 
 Py_ssize_t itask_weigh_any(PyObject *record, int depth)
@@ -96,9 +107,10 @@ Py_ssize_t itask_weigh_any(PyObject *record, int depth)
     if (depth > DEPTH)
         return OBJECT;
     Py_INCREF(record);
-    Py_ssize_t weight = PyTuple_Check(record) || PyList_Check(record) ? weigh_sequence(record, depth)
-                        : PyDict_Check(record)                        ? weigh_dict(record, depth)
-                                                                      : weigh_object(record, depth);
+    int is_sequence = PyTuple_Check(record) || PyList_Check(record);
+    Py_ssize_t weight = is_sequence            ? weigh_sequence(record, depth)
+                        : PyDict_Check(record) ? weigh_dict(record, depth)
+                                               : weigh_object(record, depth);
     Py_DECREF(record);
     return weight;
 }
