@@ -2,19 +2,17 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 NATIVE = sys.platform == "linux" and not os.environ.get("SPARK_ITASK_PORTABLE")
 
-if TYPE_CHECKING or not NATIVE:
-    from spark_itask import portable as _loops
-else:
+if NATIVE:
     try:
         from spark_itask import _native as _loops
     except ImportError:
-        from spark_itask import portable as _loops
-
         NATIVE = False
+if not NATIVE:
+    from spark_itask import portable as _loops  # type: ignore[no-redef]
 
 Gate = _loops.Gate
 Merge = _loops.Merge

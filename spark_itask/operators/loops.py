@@ -1,10 +1,8 @@
 """The operators' per-record loops, from wherever the runtime's own come."""
 
-from typing import TYPE_CHECKING
-
 from spark_itask import kernel
 
-if TYPE_CHECKING or not kernel.NATIVE:
+if not kernel.NATIVE:
     from spark_itask.operators.portable import (
         Combiner,
         Grouper,

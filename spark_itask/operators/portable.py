@@ -53,7 +53,7 @@ class Combiner:
                 raise
 
     def suspect(self, least: int, /) -> tuple[Any, ...]:
-        """The key whose combiner raised, or else that of the heaviest value above `least`, or ()."""
+        """The key whose combiner raised, or that of the heaviest value above `least`, or ()."""
         heaviest = max(self._table.items(), key=lambda pair: kernel.weigh(pair[1]), default=())
         return self._failed or (heaviest[:1] if kernel.weigh(heaviest[1:]) > least else ())
 
