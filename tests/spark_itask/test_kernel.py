@@ -1,11 +1,13 @@
 """The C loops and the portable ones keep one contract."""
 
+import ast
 import os
+import pickle
 import subprocess
 import sys
 import time
 from array import array
-from collections import namedtuple
+from collections import deque, namedtuple
 from operator import add, itemgetter
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_itask import kernel, portable
+from tests.spark_itask.starving import assert_right_or_out_of_memory, starved
 
 native = pytest.importorskip("spark_itask._native")
 both = pytest.mark.parametrize("loops", [native, portable], ids=["native", "portable"])
@@ -52,6 +55,27 @@ def test_what_packing_would_change_is_left_to_pickle():
     cycle.append(cycle)
     odd = [2**64, bytearray(b"a"), namedtuple("Point", "x")(1), (shared, shared), cycle, {1}]
     assert [native.pack([1, value]) for value in odd] == [None] * len(odd)
+
+
+@pytest.mark.parametrize("inner", [list, dict])
+def test_a_container_that_a_record_holds_twice_through_a_tuple_is_left_to_pickle(inner):
+    holder = ((inner(),),)
+    assert native.pack([(holder, holder)]) is None
+    assert native.unpack(native.pack([holder])) == [holder]
+
+
+@pytest.mark.parametrize(
+    "part", ["x" * 999, "€" * 999, b"x" * 999, tuple(range(999)), "ab"], ids=type
+)
+def test_a_record_that_packing_would_swell_is_left_to_pickle(part):
+    assert native.pack([[part] * 30_000]) is None
+    assert native.pack([[part] * 3] * 500) is not None
+
+
+def test_a_large_record_that_repeats_nothing_is_packed():
+    body = "x" * (2 << 20)
+    batch = [("key", body), [str(i) for i in range(50_000)]]
+    assert pickle.dumps(native.unpack(native.pack(batch))) == pickle.dumps(batch)
 
 
 @both
@@ -111,6 +135,98 @@ def test_weights_follow_the_bytes(loops):
         pa.record_batch({"number": numbers}),
     ]:
         assert 0.8e6 < loops.weigh(record) < 1.3e6, type(record)
+
+
+@both
+def test_weighing_never_fails_or_overflows(loops):
+    np, pd = map(pytest.importorskip, ("numpy", "pandas"))
+    loops.weigh_tables_with(kernel._weigh_table)
+    vast = np.broadcast_to(np.int8(0), (2**31, 2**31))
+    nameless = type("Nameless", (), {"__module__": None})()
+    for record in [pd.Index([1]), pd.Categorical(["a"]), (vast, vast), nameless]:
+        assert loops.weigh(record) > 0
+
+
+@both
+def test_a_class_with_the_name_of_a_table_is_weighed_by_its_fields(loops):
+    assert loops.weigh(type("Series", (Document,), {})("x" * 10**6)) > 10**6
+
+
+@pytest.mark.parametrize("kind", [deque, set, list, lambda parts: {(id(p),): p for p in parts}])
+def test_a_container_may_be_emptied_while_it_is_weighed(kind):
+    class DataFrame:
+        @property
+        def nbytes(self):
+            container.clear()
+            return 5000
+
+    container = kind(DataFrame() for _ in range(5000))
+    assert native.weigh(container) > 0 and not container
+
+
+@both
+def test_a_key_that_raises_stop_iteration_does_not_end_a_merge(loops):
+    with pytest.raises(RuntimeError) as raised:
+        list(loops.Merge(([1], [2]), lambda _: next(iter(())), False))
+    assert isinstance(raised.value.__cause__, StopIteration)
+
+
+@both
+def test_a_gate_remembers_a_memory_error_that_follows_another_error(loops):
+    def fail(error):
+        raise error
+
+    errors = [ValueError(), MemoryError(), KeyError(), MemoryError()]
+    gate = loops.Gate(map(fail, errors), lambda *_: False, [])
+    for error in errors:
+        with pytest.raises(type(error)):
+            next(gate)
+    assert gate.error is errors[1]
+
+
+@pytest.mark.parametrize("waiting", [0, 1])
+@pytest.mark.parametrize("check", [lambda *_: True, lambda *_: False, lambda *_: 1 / 0])
+def test_a_gate_without_memory_keeps_the_record_or_the_error(check, waiting):
+    for nth in range(12):
+        source = iter(["first"])
+        pending = [next(source) for _ in range(waiting)]
+        gate = native.Gate(source, check, pending)
+        outcome = starved(nth, next, gate, None)
+        assert isinstance(outcome, Exception) == (gate.error is not None)
+        assert "first" in [outcome, *pending] or isinstance(gate.error, MemoryError)
+
+
+def test_an_outflow_without_memory_does_not_skip_to_the_next_output():
+    def outputs():
+        yield map(bytes, [100, 100])
+        yield ["after the gap"]
+
+    for nth in range(6):
+        flow = native.Outflow(outputs(), None)
+        flow.prime()
+        if isinstance(starved(nth, next, flow, failures=2), MemoryError):
+            assert list(flow) == []
+
+
+def test_a_failed_allocation_gives_a_memory_error_or_the_right_answer():
+    pairs = [(f"key {i % 20}", (i / 3, [b"ab", {"é": i << 40}])) for i in range(30)]
+    places, packed = bytes(8 * len(pairs)), native.pack(pairs)
+    runs = (sorted(pairs, key=itemgetter(0)),) * 3
+    for work in [
+        lambda: native.pack(pairs),
+        lambda: native.unpack(packed),
+        lambda: native.take(iter(pairs), 1 << 30),
+        lambda: native.deal(pairs, places, None, 0, 8),
+        lambda: (native.fold(table := {}, pairs, add, places), table),
+        lambda: list(native.Merge(runs, itemgetter(0), False)),
+    ]:
+        assert_right_or_out_of_memory(work)
+
+
+def test_the_stub_has_every_name_of_the_extension():
+    imports = ast.parse(Path(kernel.__file__).with_name("_native.pyi").read_text()).body[1:]
+    stubbed = {alias.asname for line in imports for alias in line.names}
+    assert stubbed == {name for name in vars(native) if not name.startswith("_")}
 
 
 @both

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_itask.operators import loops, portable
+from tests.spark_itask.starving import assert_right_or_out_of_memory
 
 pytestmark = pytest.mark.parametrize("impl", [loops, portable], ids=["chosen", "portable"])
 
@@ -184,6 +185,34 @@ def test_the_c_sort_takes_plain_keys(impl, key):
     done = impl.sort_plain(records, some_keys, False)
     assert done == (impl.sort_plain is not portable.sort_plain)
     assert not done or records == sorted(range(len(some_keys)), key=some_keys.__getitem__)
+
+
+def test_a_failed_allocation_gives_a_memory_error_or_the_right_answer(impl):
+    if impl.Grouper is portable.Grouper:
+        pytest.skip("only the C handles failed allocations itself")
+    records = [(f"key {i % 45}", i << 40) for i in range(100)]
+    rows, names = expected_rows(records), [key for key, _ in records]
+    places = bytes(8 * len(rows))
+
+    def regrouped():
+        table = impl.Grouper(1)
+        return table.refill(rows, places), list(table.rows(lambda values, _: tuple(values), 80))
+
+    def in_order():
+        own = records[:]
+        if not impl.sort_plain(own, names, False):
+            own.sort(key=operator.itemgetter(0))
+        return list(impl.release(own))
+
+    for work in [
+        lambda: combined(impl, records),
+        lambda: list(impl.join(rows_of(impl, records, records[:9]), True, False)),
+        lambda: [own.data for _, own in list(impl.results(rows_of(impl, records), Result, True))],
+        lambda: impl.scatter(iter(records), hash, True, 300, 1 << 40),
+        regrouped,
+        in_order,
+    ]:
+        assert_right_or_out_of_memory(work)
 
 
 @pytest.mark.parametrize("read", [0, 1, 6000])
