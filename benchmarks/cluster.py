@@ -4,9 +4,8 @@ The cases named for a record shape compare `auto` with stock. Those named for a 
 shape, at a quarter of the size, by each route: they show where the routes cross.
 """
 
-import statistics
-import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +26,7 @@ def noise(numbers: Iterable[int]) -> shuffle.Records:
 
 
 SHAPES = {name: shuffle.CASES[name] for name in ("pairs", "rows", "arrays")}
-SHAPES["noise"] = shuffle.Case(noise, SHAPES["arrays"].records)
+SHAPES["noise"] = SHAPES["arrays"]._replace(make=noise)
 LINKS = {"unlimited": None, "2500mbit": 2500, "1000mbit": 1000, "250mbit": 250}
 ROUTES = {route: {**ZC, "spark.zc.route": route} for route in ("inline", "exchange")}
 
@@ -73,18 +72,15 @@ def _time(
     timings = []
     cluster.limit(None)
     with application(cluster.conf | conf, cluster.master) as sc:
-        for shape in dict.fromkeys(shape for _, shape in cases):
-            shuffle.job(SHAPES[shape], scale / 50, sc)
+        # Compares the contents of a small shuffle of each shape, which also warms the executors.
+        shapes = dict.fromkeys(shape for _, shape in cases)
+        contents = {shape: shuffle.verify(SHAPES[shape], scale / 20, sc) for shape in shapes}
         for link, shape in cases:
             cluster.limit(LINKS[link])
-            times, sent = [], cluster.sent_bytes()
-            for _ in range(repeats):
-                sc._jvm.System.gc()  # lets Spark drop the last shuffle
-                start = time.perf_counter()
-                result = shuffle.job(SHAPES[shape], scale, sc)
-                times.append(time.perf_counter() - start)
+            sent, work = cluster.sent_bytes(), partial(shuffle.job, SHAPES[shape], scale, sc)
+            timing = harness.timed(work, repeats, partial(harness.drop_shuffles, sc))
             megabytes = (cluster.sent_bytes() - sent) // repeats >> 20
-            timings.append(harness.Timing(statistics.median(times), result, megabytes))
+            timings.append(replace(timing, result=(timing.result, contents[shape]), seen=megabytes))
         stats = zc_serializer.stats(sc)
         assert bool(stats.inline_records or stats.exchange_records) == bool(conf), stats
         assert conf != ROUTES["exchange"] or (stats.fetched_bytes and not stats.inline_records)

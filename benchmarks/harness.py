@@ -1,11 +1,13 @@
 """Times a job on stock PySpark and on the plugin in one run, and checks that the results agree."""
 
 import argparse
+import gc
 import inspect
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from spark_itask.application import application
@@ -18,6 +20,7 @@ class Timing:
     seconds: float
     result: Any
     seen: Any
+    first_seconds: float = 0
 
 
 def measure(
@@ -26,20 +29,38 @@ def measure(
     master: str = "local[2]",
     repeats: int = 3,
     observe: Job = lambda sc: None,
+    verify: Job | None = None,
 ) -> Timing:
     """The median time of `job(sc)` in a new application whose workers have been started.
 
-    `observe(sc)` runs last, to fetch the counters that show which route the job took.
+    `verify(sc)` is not timed, and adds to the result. `observe(sc)` runs last, to fetch the
+    counters that show which route the job took.
     """
     with application(conf, master) as sc:
         sc.parallelize([(i, i) for i in range(8)], 2).partitionBy(2).count()
-        times = []
-        for _ in range(repeats):
-            start = time.perf_counter()
-            result = job(sc)
-            times.append(time.perf_counter() - start)
-            sc._jvm.System.gc()  # lets Spark drop the shuffle, as a long application would
-        return Timing(statistics.median(times), result, observe(sc))
+        timing = timed(partial(job, sc), repeats, partial(drop_shuffles, sc))
+        result = (timing.result, verify(sc)) if verify else timing.result
+        return replace(timing, result=result, seen=observe(sc))
+
+
+def timed(job: Callable[[], Any], repeats: int, tidy: Callable[[], None] = lambda: None) -> Timing:
+    """The median time. `tidy` follows each run that is long enough to leave much behind."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = job()
+        times.append(time.perf_counter() - start)
+        if times[-1] > 0.5:
+            tidy()
+    return Timing(statistics.median(times), result, None, times[0])
+
+
+def drop_shuffles(sc: Any) -> None:
+    """Lets Spark clean up the shuffles that are done, as it does in a long application."""
+    gc.collect()
+    time.sleep(1.1)  # py4j tells the JVM once a second
+    sc._jvm.System.gc()
+    time.sleep(0.1)
 
 
 def speedup(stock: Timing, plugin: Timing) -> float:

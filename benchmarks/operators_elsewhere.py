@@ -5,8 +5,6 @@ JVM and run no Python, which is why they are the thing to use wherever a job can
 """
 
 import operator
-import statistics
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -70,14 +68,9 @@ def in_bags(name: str, scale: float) -> tuple[int, ...]:
 def time_on_dask(job: Callable[[], Any], repeats: int) -> harness.Timing:
     from distributed import Client
 
-    times = []
     with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as c:
         c.run(operators.totals, [])  # the workers import this package before the clock starts
-        for _ in range(repeats):
-            start = time.perf_counter()
-            result = job()
-            times.append(time.perf_counter() - start)
-    return harness.Timing(statistics.median(times), result, None)
+        return harness.timed(job, repeats)
 
 
 def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:

@@ -1,9 +1,13 @@
-"""Whole `partitionBy` jobs on local[2]: stock, both routes, and the floor with nothing shuffled."""
+"""Whole `partitionBy` jobs on local[2]: stock, both routes, and the floor with nothing shuffled.
+
+The timed job counts each reducer's records. One more run, not timed, compares their contents.
+"""
 
 import dataclasses
 import datetime
 import decimal
 import operator
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from functools import partial
@@ -96,34 +100,35 @@ class Case(NamedTuple):
     records: int
     reducers: int = 4
     read: int = 4  # reducers that run
+    content: Callable[[Any], Any] = lambda value: value  # its repr is what gets compared
 
 
 CASES = {
     "pairs": Case(pairs, 8_000_000),
     "rows": Case(rows, 4_000_000),
     "dicts": Case(dicts, 2_000_000),
-    "arrays": Case(arrays, 24_000),
+    "arrays": Case(arrays, 24_000, content=zlib.crc32),
     "fan-out": Case(pairs, 6_000_000, 2000, 2),
-    "small-arrays": Case(small_arrays, 400_000),
+    "small-arrays": Case(small_arrays, 400_000, content=zlib.crc32),
     "texts": Case(texts, 60_000),
     "table-rows": Case(table_rows, 300_000),
     "instances": Case(instances, 600_000),
     "reduced": Case(reduced, 400_000),
-    "closures": Case(closures, 100_000),
-    "shared": Case(shared, 1_000_000),
+    "closures": Case(closures, 100_000, content=lambda function: function(1)),
+    "shared": Case(shared, 1_000_000, content=operator.itemgetter("1999")),
     "deep": Case(deep, 30_000),
-    "long-lists": Case(long_lists, 6000),
+    "long-lists": Case(long_lists, 6000, content=sum),
     "tiny": Case(pairs, 100),
 }
 
 
-def summary(records: Iterable[tuple[Any, Any]]) -> Iterator[tuple[int, int]]:
-    """Touches every record: a reducer's count, and a sum of its keys' hashes."""
-    count = total = 0
-    for key, _ in records:
-        count += 1
-        total ^= hash(key)
-    yield count, total
+def count(records: Iterable[Any]) -> Iterator[int]:
+    """What RDD.count runs on each partition."""
+    yield sum(1 for _ in records)
+
+
+def digest(content: Callable[[Any], Any], records: Iterable[tuple[Any, Any]]) -> Iterator[int]:
+    yield sum(hash(f"{key!r} {content(value)!r}") for key, value in records)
 
 
 def source(case: Case, scale: float, sc: Any) -> Any:
@@ -132,15 +137,19 @@ def source(case: Case, scale: float, sc: Any) -> Any:
     return sc.parallelize(numbers, MAPS).mapPartitions(lambda part: case.make(next(part)))
 
 
-def job(case: Case, scale: float, sc: Any) -> Any:
+def job(case: Case, scale: float, sc: Any, reducer: Callable[[Any], Any] = count) -> Any:
     shuffled = source(case, scale, sc).partitionBy(case.reducers)
-    return sc.runJob(shuffled, summary, list(range(case.read)))
+    return sc.runJob(shuffled, reducer, list(range(case.read)))
+
+
+def verify(case: Case, scale: float, sc: Any) -> Any:
+    return job(case, scale, sc, partial(digest, case.content))
 
 
 def floor(case: Case, scale: float, sc: Any) -> Any:
     """The same two stages and the same work on each record, with nothing to move."""
-    summaries = source(case, scale, sc).mapPartitions(summary).partitionBy(case.read)
-    return summaries.map(operator.itemgetter(0)).sum()
+    counts = source(case, scale, sc).mapPartitions(count)
+    return counts.keyBy(int).partitionBy(case.read).keys().sum()
 
 
 def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
@@ -148,20 +157,23 @@ def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> li
     table = []
     for name in only:
         measure = partial(harness.measure, repeats=15 if name == "tiny" else repeats)
-        work = partial(job, CASES[name], scale)
-        stock = measure(work, observe=shuffled_bytes)
+        work, check = (partial(step, CASES[name], scale) for step in (job, verify))
+        stock = measure(work, observe=shuffled_bytes, verify=check)
         row: dict[str, Any] = {"case": name, "stock_s": stock.seconds}
         for route, conf in ROUTES.items():
-            plugin = measure(
-                work, conf, observe=lambda sc: (zc_serializer.stats(sc), shuffled_bytes(sc))
-            )
+            plugin = measure(work, conf, observe=_routes_and_bytes, verify=check)
             stats, size = plugin.seen
             assert getattr(stats, f"{route}_records") >= int(CASES[name].records * scale), stats
             row |= {f"{route}_s": plugin.seconds, f"{route}_x": harness.speedup(stock, plugin)}
+            row[f"{route}_first_x"] = stock.first_seconds / plugin.first_seconds
         row["inline_bytes_x"] = size / stock.seen
         row["floor_s"] = measure(partial(floor, CASES[name], scale), ZC).seconds
         table.append(row)
     return table
+
+
+def _routes_and_bytes(sc: Any) -> tuple[zc_serializer.Stats, int]:
+    return zc_serializer.stats(sc), shuffled_bytes(sc)
 
 
 def shuffled_bytes(sc: Any) -> int:

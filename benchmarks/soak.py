@@ -41,7 +41,7 @@ def soak(scale: float) -> list[dict[str, Any]]:
     ):
         for done in range(1, shuffles + 1):
             case = cases[done % 3]
-            assert sum(n for n, _ in shuffle.job(case, 0.01, sc)) == case.records // 100
+            assert sum(shuffle.job(case, 0.01, sc)) == case.records // 100
             if done % 10 == 0:
                 gc.collect()
                 sc._jvm.System.gc()

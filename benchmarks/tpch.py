@@ -3,10 +3,8 @@
 --scale is TPC-H's scale factor. `scan_s` is stock's time to read and split a query's tables.
 """
 
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,15 +33,6 @@ def table(sc: Any, directory: Path, name: str) -> Any:
     return sc.textFile(str(directory / f"{name}.tbl")).map(lambda line: line.split("|"))
 
 
-def _median(job: Callable[[], Any], repeats: int) -> tuple[float, Any]:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = job()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times), result
-
-
 def run(
     scale: float = 1.0, only: Iterable[str] = QUERIES, repeats: int = 3
 ) -> list[dict[str, Any]]:
@@ -58,11 +47,14 @@ def run(
                 read("orders").map(lambda row: (row[2], 1)).reduceByKey(max).count()  # warms up
                 if side == "stock":
                     needed = {name for query in rows for name in QUERIES[query].tables}
-                    scans = {name: _median(read(name).count, repeats)[0] for name in needed}
+                    scans = {
+                        name: harness.timed(read(name).count, repeats).seconds for name in needed
+                    }
                 for name, row in tqdm(rows.items(), side, unit="query"):
                     query, before = QUERIES[name], zc_serializer.stats(sc).exchange_records
-                    row[f"{side}_s"], result = _median(partial(query.program, read), repeats)
-                    answers.check(result, expected[name], f"{name} on {side}")
+                    timing = harness.timed(partial(query.program, read), repeats)
+                    row[f"{side}_s"] = timing.seconds
+                    answers.check(timing.result, expected[name], f"{name} on {side}")
                     if side == "plugin":
                         shuffled = zc_serializer.stats(sc).exchange_records - before
                         row["speedup"] = row["stock_s"] / row["plugin_s"]

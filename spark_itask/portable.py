@@ -152,12 +152,14 @@ class Outflow:
     def __init__(self, outputs: Generator[Iterable[Any], None, None], owner: Any, /) -> None:
         self._output: Iterator[Any] | None = None
         self._outputs, self._owner = outputs, owner
+        self._turn = threading.RLock()
 
     def __iter__(self) -> "Outflow":
         return self
 
     def __next__(self) -> Any:
         outer, _running.owner = current_owner(), self._owner
+        self._turn.acquire()
         try:
             while self._output is not None or self.prime():
                 try:
@@ -169,6 +171,7 @@ class Outflow:
                     self._output = iter(self._outputs.throw(error))
             raise StopIteration
         finally:
+            self._turn.release()
             _running.owner = outer
 
     def prime(self) -> bool:

@@ -13,6 +13,9 @@ settings.register_profile(
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+# The tests start many short-lived JVMs, whose optimizing compiler would never pay for itself.
+_QUICK = "-XX:TieredStopAtLevel=1"
+os.environ.setdefault("SPARK_SUBMIT_OPTS", f"{_QUICK} -Dspark.executor.extraJavaOptions={_QUICK}")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,9 +1,12 @@
 /* The iterator that downstream reads: the outputs that a generator yields, one after another. */
 #include "itask.h"
 
+#include <unistd.h>
+
 typedef struct {
     PyObject_HEAD
     PyObject *outputs, *output, *owner;
+    PyObject **reader; /* the `running` of the thread that is inside, if any */
 } Outflow;
 
 static PyObject *name_throw, *name_close; /* so that telling the generator takes no memory */
@@ -52,6 +55,14 @@ static int advance(Outflow *flow)
 static PyObject *outflow_next(Outflow *flow)
 {
     PyObject **current = &running, *outer = *current, *record = NULL;
+    /* Threads take turns, as they may on the dict or list that stock hands on. */
+    while (flow->reader && flow->reader != current) {
+        Py_BEGIN_ALLOW_THREADS
+        usleep(100);
+        Py_END_ALLOW_THREADS
+    }
+    PyObject **before = flow->reader;
+    flow->reader = current;
     *current = flow->owner;
     do {
         PyObject *output = Py_XNewRef(flow->output);
@@ -61,6 +72,7 @@ static PyObject *outflow_next(Outflow *flow)
         }
     } while (!record && advance(flow));
     *current = outer;
+    flow->reader = before;
     return record;
 }
 

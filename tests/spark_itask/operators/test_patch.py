@@ -23,7 +23,8 @@ def shuffles(rdd):
     return rdd.toDebugString().decode().count("ShuffledRDD")
 
 
-def test_results_stay_co_partitioned(sc):
+def test_results_stay_co_partitioned(sc, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")  # `lookup` hashes on the driver
     pairs = sc.parallelize([(i % 9, i) for i in range(90)], 2)
     left, right = pairs.reduceByKey(operator.add, 3), pairs.partitionBy(3)
     joined = left.join(right).groupByKey().mapValues(len).reduceByKey(max)
@@ -65,7 +66,7 @@ def test_a_result_can_be_read_in_part_or_by_threads(sc):
 
     pairs = sc.parallelize([(i, i) for i in range(500)], 2)
     assert pairs.sortByKey().take(2) == [(0, 0), (1, 1)]
-    assert sc.parallelize([(0, 0)], 1).reduceByKey(max).mapPartitions(in_threads).sum() == 1
+    assert pairs.reduceByKey(max).mapPartitions(in_threads).sum() == 500
     assert pairs.groupByKey().count() == 500
 
 
