@@ -18,6 +18,7 @@ from zc_serializer.space.copies import Copies
 from zc_serializer.space.home import Home, make_private
 from zc_serializer.space.membership import Membership
 from zc_serializer.space.plan import Charter
+from zc_serializer.space.prefetch import QUEUE_SECONDS
 from zc_serializer.space.rpc import target
 from zc_serializer.space.store import Store
 from zc_serializer.space.table import Chunk, Owner
@@ -123,8 +124,7 @@ class Agent:
 
     def on_fetch(self, owner: Sequence[Any], ranges: Ranges) -> Answer:
         def fill(fd: int) -> None:
-            patience = self._charter.plan.patience
-            self._peers.persist(Owner(*owner), lambda peer: peer.read(ranges, fd, patience))
+            self._peers.persist(Owner(*owner), lambda peer: peer.read(ranges, fd, QUEUE_SECONDS))
 
         return None, self._copies.make({Chunk(*chunk) for chunk, _, _ in ranges}, fill)
 

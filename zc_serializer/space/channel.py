@@ -3,6 +3,7 @@
 import array
 import json
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -39,7 +40,7 @@ class Request:
         """
         for _ in range(_TRIES):
             try:
-                connection = self._socket or self._send()
+                connection = self._socket or self._send_when_there_is_room(timeout)
                 connection.settimeout(timeout)
                 data, files, flags, _ = connection.recvmsg(
                     MESSAGE_BYTES, socket.CMSG_LEN(_FD), socket.MSG_CMSG_CLOEXEC
@@ -63,6 +64,15 @@ class Request:
         if self._socket:
             self._socket.close()
             self._socket = None
+
+    def _send_when_there_is_room(self, timeout: float) -> socket.socket:
+        """The backlog may fill while the agent restarts."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                return self._send()
+            time.sleep(0.05)
+        raise TimeoutError
 
     def _send(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

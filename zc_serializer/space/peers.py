@@ -1,5 +1,6 @@
 """What an agent knows of the other agents, and how long it goes on trying one."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -47,16 +48,18 @@ class Peers:
 
     def persist(self, owner: Owner, action: Callable[[Peer], T]) -> T:
         """Backs off and tries again while the owner may only be restarting."""
-        deadline, pause = time.monotonic() + self._patience, 0.05
+        deadline, pause = math.inf, 0.05
         while True:
             peer = self.get(owner)
             try:
                 return action(peer)
             except Unreachable as error:
+                # From the first failure, since the request may have waited long in a queue.
+                deadline = min(deadline, time.monotonic() + self._patience)
                 if time.monotonic() + pause > deadline:
                     self.unreachable.add(owner.member)
                     # Its connection may be one that a firewall has silenced for good.
-                    self._peers[owner.member] = Peer(peer.owner, self._secret)
+                    self._peers[owner.member] = Peer(peer.owner, self._secret, self._patience)
                     address = target(peer.owner.host, peer.owner.port)
                     raise Unreachable(f"its agent at {address} does not answer ({error})") from None
             time.sleep(pause)
@@ -108,5 +111,5 @@ class Peers:
     def _move(self, owner: Owner) -> Peer:
         peer = self._peers.get(owner.member)
         if peer is None or peer.owner != owner:
-            peer = self._peers[owner.member] = Peer(owner, self._secret)
+            peer = self._peers[owner.member] = Peer(owner, self._secret, self._patience)
         return peer

@@ -18,14 +18,15 @@ from zc_serializer.space.table import Chunk, Extent, Owner, Table, places
 GROUP_BYTES, GROUP_EXTENTS = 4 << 20, 512
 WINDOW_BYTES, WINDOW_GROUPS = 32 << 20, 8  # in flight, and as much again kept
 SLOWEST_LINK = 1 << 20  # bytes a second; a slower owner counts as unreachable
+QUEUE_SECONDS = 480  # behind other reducers at a live owner; Spark gives a fetch 4 times 120 s
 _MOST_OVERTAKEN = 3
 
 _Range = tuple[Chunk, int, int]
 
 
-def answer_seconds(patience: float, size: int = 0) -> float:
+def answer_seconds(patience: float) -> float:
     """Longer than the agent itself tries, so that its account of a failure is the one reported."""
-    return 2 * (patience + size / SLOWEST_LINK) + 30
+    return 4 * patience + 30
 
 
 @dataclass(eq=False)
@@ -104,8 +105,9 @@ class Prefetcher:
         with suppress(ValueError):
             (self._flying if group.request else self._waiting).remove(group)
         request = group.request or self._ask(group)
+        seconds = answer_seconds(self._patience) + QUEUE_SECONDS + group.size / SLOWEST_LINK
         try:
-            _, group.fd = request.answer(answer_seconds(self._patience, group.size))
+            _, group.fd = request.answer(seconds)
         except BaseException:
             self._forget(group)
             raise

@@ -23,6 +23,11 @@ _SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", REQUEST_BYTES),
     ("grpc.server.max_pending_requests", 10_000),
     ("grpc.server.max_pending_requests_hard_limit", 10_000),
+    ("grpc.http2.max_ping_strikes", 0),  # clients ping for as long as they wait
+    # A reader that vanishes in mid-transfer must not keep its thread.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 0),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 _CLIENT_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -32,6 +37,7 @@ _CLIENT_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.client_idle_timeout_ms", 60_000),
     ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 _REFUSALS = {grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT}
 
@@ -50,10 +56,21 @@ def token(secret: str, audience: str) -> str:
 
 
 class Client:
-    """Raises Unavailable if the server refuses, and Unreachable if it does not answer."""
+    """Raises Unavailable if the server refuses, and Unreachable if it does not answer.
 
-    def __init__(self, address: str, secret: str, audience: str) -> None:
-        self._channel = grpc.insecure_channel(address, _CLIENT_OPTIONS)
+    Whatever its timeout, a call fails once the server has been silent for `silence` seconds.
+    A busy server is not silent: gRPC's own threads answer pings.
+    """
+
+    def __init__(self, address: str, secret: str, audience: str, silence: float = 20) -> None:
+        milliseconds = int(1000 * min(silence, 3600))
+        liveness = [
+            ("grpc.keepalive_time_ms", milliseconds // 4),
+            ("grpc.keepalive_timeout_ms", milliseconds),
+            ("grpc.http2.ping_timeout_ms", milliseconds),
+            ("grpc.min_reconnect_backoff_ms", milliseconds),  # in truth, the time to connect
+        ]
+        self._channel = grpc.insecure_channel(address, _CLIENT_OPTIONS + liveness)
         self._metadata = ((_HEADER, token(secret, audience)),)
 
     def call(self, method: str, timeout: float, wait: bool = False, **arguments: Any) -> Any:
@@ -85,7 +102,10 @@ def _translated() -> Iterator[None]:
 
 
 class Server:
-    """Serves `calls`, which return what JSON can hold, and `streams`, which yield bytes."""
+    """Serves `calls`, which return what JSON can hold, and `streams`, which yield bytes.
+
+    Each kind has `threads` of its own, so that a call never waits behind long transfers.
+    """
 
     def __init__(
         self,
@@ -96,7 +116,8 @@ class Server:
         threads: int,
     ) -> None:
         handlers = {f"/zc/{name}": _unary(call) for name, call in calls.items()}
-        handlers |= {f"/zc/{name}": _streaming(call) for name, call in streams.items()}
+        pool = ThreadPoolExecutor(threads)
+        handlers |= {f"/zc/{name}": _streaming(call, pool) for name, call in streams.items()}
         gate = _Gate(token(secret, audience), handlers)
         self._server = grpc.server(ThreadPoolExecutor(threads), [gate], options=_SERVER_OPTIONS)
 
@@ -148,9 +169,10 @@ def _unary(call: Callable[..., Any]) -> Any:
     return grpc.unary_unary_rpc_method_handler(handle)
 
 
-def _streaming(call: Callable[..., Iterable[bytes]]) -> Any:
+def _streaming(call: Callable[..., Iterable[bytes]], pool: ThreadPoolExecutor) -> Any:
     def handle(body: bytes, context: Any) -> Iterator[bytes]:
         with _refusing(context):
             yield from call(**json.loads(body))
 
+    handle.experimental_thread_pool = pool  # type: ignore[attr-defined]
     return grpc.unary_stream_rpc_method_handler(handle)

@@ -96,9 +96,10 @@ class Neighbour(NamedTuple):
 class Peer:
     """Another executor's agent, at one address."""
 
-    def __init__(self, owner: Owner, secret: str) -> None:
+    def __init__(self, owner: Owner, secret: str, silence: float = 20) -> None:
         self.owner = owner
-        self._client = rpc.Client(rpc.target(owner.host, owner.port), secret, str(owner.member))
+        address = rpc.target(owner.host, owner.port)
+        self._client = rpc.Client(address, secret, str(owner.member), silence)
 
     def hello(self, timeout: float, share: bool) -> Neighbour:
         machine, home, chunk_dirs, local_dirs = self._client.call("hello", timeout)
@@ -117,9 +118,10 @@ class Peer:
         start = time.perf_counter()
         return sum(map(len, messages)) / (time.perf_counter() - start)
 
-    def read(self, ranges: Ranges, fd: int, patience: float) -> None:
+    def read(self, ranges: Ranges, fd: int, wait: float) -> None:
+        """`wait` is how long a live owner may keep the request in its queue."""
         size, position = sum(length for _, _, length in ranges), 0
-        for message in self._client.stream("read", patience + size / SLOWEST_LINK, ranges=ranges):
+        for message in self._client.stream("read", wait + size / SLOWEST_LINK, ranges=ranges):
             chunk_file.write_all(fd, message, position)
             position += len(message)
         if position != places(r[1:] for r in ranges)[-1] + ranges[-1][2]:

@@ -6,6 +6,7 @@ import os
 import stat
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from tests.zc_serializer.space.rig import ended, eventually, get, put, rig
 from zc_serializer.space import ChunkLost, Unavailable, route
+from zc_serializer.space.channel import Request
 from zc_serializer.space.diagnosis import diagnose
 from zc_serializer.space.launch import start_keeper
 from zc_serializer.space.writer import RANGE_SIZE, RANGE_START
@@ -107,6 +109,16 @@ def test_agent_killed_during_the_write(executor):
     assert get(reader, old_table, old) == b"old"
     index.unlink()
     eventually(lambda: not executor.files("1-*.chunk"))
+
+
+def test_a_request_waits_for_room_in_the_agents_backlog(executor):
+    executor.ask("view")
+    (agent := executor.agent()).suspend()
+    eventually(lambda: agent.status() == psutil.STATUS_STOPPED)
+    while (request := Request(executor.home, "finish", lengths=[]))._socket:
+        request.close()
+    threading.Timer(0.2, agent.resume).start()
+    assert request.answer(20) == (None, -1)
 
 
 def test_keeper_killed(executor):

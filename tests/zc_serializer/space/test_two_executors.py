@@ -5,8 +5,10 @@ import json
 import mmap
 import os
 import socket
+import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -23,6 +25,7 @@ from zc_serializer.space.diagnosis import diagnose
 from zc_serializer.space.membership import BLOCKED
 from zc_serializer.space.metadata_server import AUDIENCE
 from zc_serializer.space.table import Table
+from zc_serializer.space.transport import Peer
 
 MB = 1 << 20
 TWO_HOSTS = ["a", "b"]
@@ -136,6 +139,43 @@ def test_agent_killed_during_fetch(pair, victim):
     pair[victim].agent().kill()
     assert [get(reader, table, extent) for extent in extents] == payloads
     assert index.exists()
+
+
+def test_a_busy_server_is_waited_for_and_still_answers_probes():
+    turn = threading.Event()
+
+    def read():
+        turn.wait(20)
+        yield b"late"
+
+    server = rpc.Server("secret", "owner", {"hello": lambda: "here"}, {"read": read}, threads=1)
+    client = rpc.Client(f"127.0.0.1:{server.start('127.0.0.1', [0])}", "secret", "owner", 1)
+    with ThreadPoolExecutor(2) as pool:
+        reads = [pool.submit(list, client.stream("read", 20)) for _ in range(2)]
+        time.sleep(2)
+        try:
+            assert client.call("hello", 5) == "here"
+        finally:
+            turn.set()
+        assert [future.result() for future in reads] == [[b"late"]] * 2
+    server.stop()
+
+
+def test_a_silent_owner_is_given_up_long_before_a_busy_one(served, tmp_path):
+    owner, _, table, _, _ = served
+    decoded, agent = Table.decode(table), owner.agent()
+    peer, ranges = Peer(decoded.owner, owner.charter.secret, 0.5), [(decoded.chunks[0], 0, 1)]
+    with (tmp_path / "copy").open("wb") as copy:
+        peer.read(ranges, copy.fileno(), 60)
+        agent.suspend()
+        try:
+            for _ in ("connected", "connecting"):
+                start = time.monotonic()
+                with pytest.raises(rpc.Unreachable):
+                    peer.read(ranges, copy.fileno(), 60)
+                assert time.monotonic() - start < 10
+        finally:
+            agent.resume()
 
 
 def test_an_owner_that_comes_back_on_another_port_is_found(pair):
