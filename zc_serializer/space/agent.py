@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from zc_serializer.space import map_outputs
+from zc_serializer.space import map_outputs, route
 from zc_serializer.space.channel import MESSAGE_BYTES, Unavailable
 from zc_serializer.space.copies import Copies
 from zc_serializer.space.home import Home, make_private
@@ -96,6 +96,8 @@ class Agent:
                 os.close(fd)
 
     def on_view(self) -> Answer:
+        if self._owner.host and not self._owner.port:
+            return route.View(route.NO_PORT), -1
         return self._membership.view(), -1
 
     def on_describe(self) -> Answer:

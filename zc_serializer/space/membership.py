@@ -39,7 +39,9 @@ class Membership:
         self._joined.wait()
         if not (news := self._news):
             return route.View(route.NO_SERVER)
-        shared = all(neighbour.chunk_dirs for neighbour in list(self.peers.neighbours.values()))
+        # A member behind a firewall never becomes a neighbour, but the server knows its host.
+        neighbours = list(self.peers.neighbours.values())
+        shared = news["one_host"] and all(neighbour.chunk_dirs for neighbour in neighbours)
         trouble = BLOCKED if news["blocked"] else ""
         return route.View(trouble, news["members"], news["verified"], shared, self.peers.speed)
 

@@ -121,6 +121,7 @@ class Metadata:
                 "members": count,
                 "verified": not self._unreached,
                 "blocked": bool(blocked),
+                "one_host": all(self._members[other].host == host for other in self._live),
                 "peers": [self._address(peer) for peer in peers],
                 "gone": [peer for peer in unreachable if peer not in blocked],
                 "discard": sorted(entry.discards),
@@ -214,6 +215,7 @@ class Metadata:
         if now - self._reviewed < 1:
             return
         self._reviewed = now
+        expired = 0  # a bit for each
         for member, entry in list(self._members.items()):
             if 0 < entry.due < now:
                 entry.due = 0
@@ -222,7 +224,8 @@ class Metadata:
                 self._complainers.discard(member)
             if now - entry.seen > EXPIRY_SECONDS:
                 del self._members[member]
-                for number, mapping in list(self._mappings.items()):
-                    mapping.copies &= ~(1 << entry.ordinal)
-                    if mapping.owner == member:
-                        self._free(number)
+                expired |= 1 << entry.ordinal
+        for number, mapping in list(self._mappings.items()) if expired else ():
+            mapping.copies &= ~expired
+            if mapping.owner not in self._members:
+                self._free(number)

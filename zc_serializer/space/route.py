@@ -13,6 +13,7 @@ SLOW_LINK = 50 << 20
 MOST_REDUCERS = 2000
 
 NO_AGENT = "This executor's agent does not answer; its log has the cause."
+NO_PORT = "This executor's agent found no free port; check spark.zc.port."
 NO_SERVER = (
     "The metadata server in the driver does not answer; "
     "if a firewall is in the way, set spark.zc.driver.port and open that port."
@@ -33,6 +34,7 @@ _ON_A_CLUSTER = {
     "spark.authenticate.enableSaslEncryption": _ENCRYPTS,
     "spark.ssl.rpc.enabled": _ENCRYPTS,
 }
+_IN_MEMORY = "spark.kubernetes.local.dirs.tmpfs"
 _STOCK_SHUFFLE = {
     "spark.shuffle.manager": (
         "sort",
@@ -79,6 +81,8 @@ def obstacle(conf: Mapping[str, str], local: bool) -> str:
     for name, stock in _STOCK_SHUFFLE.items():
         if value(name) not in ("", *stock):
             return f"{name} moves the shuffle files whose life chunks follow."
+    if not local and value(_IN_MEMORY) == "true" and not value("spark.zc.dir"):
+        return f"{_IN_MEMORY} would count chunks against the pod's memory; set spark.zc.dir."
     if not local and value("spark.task.maxFailures") == "1":
         return "spark.task.maxFailures=1 leaves no retry with which to recover a lost chunk."
     return ""

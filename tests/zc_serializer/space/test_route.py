@@ -23,6 +23,7 @@ MET = route.View(members=2, verified=True, shared=False, speed=1 << 30)
         "spark.shuffle.sort.io.plugin.class=com.example.RemoteShuffle",
         "spark.shuffle.useOldFetchProtocol=true",
         "spark.task.maxFailures=1",
+        "spark.kubernetes.local.dirs.tmpfs=true",
     ],
 )
 def test_an_unsafe_configuration_goes_inline_even_against_the_setting(setting):

@@ -239,6 +239,24 @@ def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
     eventually(lambda: other.writer(2).blobs)  # a dead member blocks nothing
 
 
+def test_an_executor_that_joins_from_another_host_ends_images_before_it_is_probed(tmp_path):
+    with rig(tmp_path, CLUSTER, 1, ["a"]) as (_, executor):
+        eventually(lambda: executor.writer(1).images)
+        server = rpc.Client(executor.charter.server, executor.charter.secret, AUDIENCE)
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            port = silent.getsockname()[1]
+            server.call("register", 5, member=7, host="localhost", port=port, process=1)
+            eventually(lambda: route.View(*executor.ask("view")).members == 2)
+            assert not executor.writer(2).blobs
+
+
+def test_an_agent_without_a_port_writes_no_chunk(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = {"spark.zc.port": str(taken.getsockname()[1]), "spark.port.maxRetries": "0"}
+        with rig(tmp_path, {**CLUSTER, **ports}, 1, ["a"]) as (_, executor):
+            assert executor.writer(1).reason == route.NO_PORT
+
+
 def test_ports_can_be_set_and_two_applications_never_meet(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         first = taken.getsockname()[1]
