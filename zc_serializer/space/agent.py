@@ -15,7 +15,7 @@ from typing import Any
 from zc_serializer.space import map_outputs, route
 from zc_serializer.space.channel import MESSAGE_BYTES, Unavailable
 from zc_serializer.space.copies import Copies
-from zc_serializer.space.home import Home, make_private
+from zc_serializer.space.home import Home
 from zc_serializer.space.membership import Membership
 from zc_serializer.space.plan import Charter
 from zc_serializer.space.prefetch import QUEUE_SECONDS
@@ -34,7 +34,7 @@ class Agent:
         self._charter, self._home = charter, home
         for directory in home.chunk_dirs:
             with suppress(OSError):  # a lease tries again, and gives the reason
-                make_private(directory)
+                home.make_chunk_dir(directory)
         self._membership = membership = Membership(charter, home, keeper)
         self._peers = membership.peers
         self._store = Store(

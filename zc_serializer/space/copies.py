@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from zc_serializer.space import chunk_file
-from zc_serializer.space.home import make_private
 from zc_serializer.space.prefetch import GROUP_BYTES
 from zc_serializer.space.table import Chunk
 
@@ -73,5 +72,4 @@ class Copies:
 
     def _new(self) -> BinaryIO:
         directory = self._directories[len(self._copies) % len(self._directories)]
-        make_private(directory)
         return tempfile.TemporaryFile(dir=directory, buffering=0)

@@ -25,6 +25,11 @@ class Home:
             for root in plan.directories or self.local_dirs
         ]
 
+    def make_chunk_dir(self, directory: str) -> None:
+        """Raises OSError once Spark has removed its directories, and does not bring them back."""
+        os.stat(self.local_dirs[0])
+        make_private(directory)
+
     @contextmanager
     def socket_address(self) -> Iterator[str]:
         """A socket's address holds 108 bytes, and YARN's directories alone are longer."""

@@ -26,6 +26,7 @@ from zc_serializer.space.table import Chunk
 
 _POLL_SECONDS = 0.25
 _MOST_CRASHES = 3  # in a row, by its own error; an agent that is killed is always restarted
+_HEALTHY_SECONDS = 10  # an agent that has run for this long begins a new row
 
 
 def main() -> None:
@@ -62,18 +63,24 @@ def _keep(charter: Charter, home: Home, listener: socket.socket, jvm: psutil.Pro
     agent, crashes, started = 0, 0, 0.0
     # The driver's JVM starts daemons too, to plan Python data sources. They shuffle nothing.
     wanted = charter.plan.local or "--hostname" in jvm.cmdline()
+    if not wanted:
+        listener.close()
     try:
         # On local[N] the JVM outlives the application, but Spark's directory does not.
         while _lives(jvm) and os.path.isdir(home.local_dirs[0]):
-            if crashes == _MOST_CRASHES or not wanted:
-                listener.close()
-            elif not agent and time.monotonic() - started > _POLL_SECONDS:
+            due = not agent and time.monotonic() - started > _POLL_SECONDS
+            if wanted and due and crashes < _MOST_CRASHES:
                 agent, started = _fork_agent(charter, home, listener, jvm), time.monotonic()
             ready, _, _ = select.select([signals], [], [], _POLL_SECONDS)
             if ready and set(os.read(signals, 64)) != {signal.SIGCHLD}:
                 return
             if agent and (ended := os.waitpid(agent, os.WNOHANG))[0]:
-                agent, crashes = 0, crashes + 1 if os.WIFEXITED(ended[1]) else 0
+                crashed = os.WIFEXITED(ended[1]) and time.monotonic() - started < _HEALTHY_SECONDS
+                agent, crashes = 0, crashes + 1 if crashed else 0
+                if crashes == _MOST_CRASHES:
+                    listener.close()
+                    if not charter.plan.local:
+                        _disown(home)
     finally:
         if agent:
             os.kill(agent, signal.SIGKILL)
@@ -110,10 +117,14 @@ def _succeed(keeper: int, listener: socket.socket, jvm: int) -> None:
     os.execv(sys.executable, keeper_command(listener, jvm))
 
 
-def _remove(home: Home) -> None:
-    # A neighbour on this host can read a dead executor's shuffle files, so they must go first.
+def _disown(home: Home) -> None:
+    """Has Spark rerun the maps whose chunks no agent will serve again."""
     names = [name for root in home.chunk_dirs for name in glob("*.chunk", root_dir=root)]
     with suppress(OSError):
         map_outputs.discard(home.local_dirs, {Chunk.named(name).attempt for name in names})
+
+
+def _remove(home: Home) -> None:
+    _disown(home)  # first, since a neighbour on this host can read a dead executor's shuffle files
     for directory in (*home.chunk_dirs, home.path):
         shutil.rmtree(directory, ignore_errors=True)

@@ -14,7 +14,7 @@ import psutil
 
 from zc_serializer.space import chunk_file, map_outputs
 from zc_serializer.space.channel import Unavailable
-from zc_serializer.space.home import Home, make_private
+from zc_serializer.space.home import Home
 from zc_serializer.space.table import Chunk
 from zc_serializer.space.writer import unwritable
 
@@ -143,7 +143,7 @@ class Store:
         turn %= len(directories)
         for directory in directories[turn:] + directories[:turn]:
             try:
-                make_private(directory)
+                self._home.make_chunk_dir(directory)
                 spare = sum(file.size for file in self._spares if file.path.startswith(directory))
                 free = shutil.disk_usage(directory).free + spare
             except OSError as error:

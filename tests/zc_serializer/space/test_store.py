@@ -80,6 +80,11 @@ def test_the_driver_is_asked_to_collect_each_time_the_chunks_double(world):
     assert len(world.crowded) == 3
 
 
+def test_sparks_directory_is_not_brought_back(world):
+    world.root.rmdir()
+    assert world.store.problem() and not world.root.exists()
+
+
 def test_a_directory_that_others_can_enter_is_not_used(world):
     finish(world, Chunk(1, 0, 1))
     next(world.root.glob("zc-*")).chmod(0o777)

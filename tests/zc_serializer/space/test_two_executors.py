@@ -126,7 +126,7 @@ def test_copies_go_to_memory_when_the_disk_is_full(tmp_path):
             raise OSError(errno.ENOSPC, "No space left on device")
         os.write(fd, b"fetched")
 
-    assert os.read(Copies([f"{tmp_path}/copies"]).make(set(), fill), 10) == b"fetched"
+    assert os.read(Copies([str(tmp_path)]).make(set(), fill), 10) == b"fetched"
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["owner's", "reader's"])
@@ -212,6 +212,17 @@ def test_executor_killed_between_the_stages(pair):
     assert not index.exists()
     with pytest.raises(ChunkLost, match="does not answer"):
         other.reader().open(table, extent)
+
+
+def test_an_agent_that_cannot_start_again_costs_only_its_maps(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with rig(tmp_path, APART) as (_, owner):
+        _, _, index = owner.run_map(1, b"x")
+        without_chunks = owner.commit(2)
+        (tmp_path / "grpc.py").write_text("raise ImportError")
+        owner.agent().kill()
+        eventually(lambda: not index.exists())
+        assert without_chunks.exists() and owner.writer(3).reason == route.NO_AGENT
 
 
 def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
