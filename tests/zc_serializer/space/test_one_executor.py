@@ -7,17 +7,21 @@ import stat
 import subprocess
 import sys
 import threading
+from contextlib import closing, suppress
 
 import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.zc_serializer.space.rig import ended, eventually, get, put, rig
+from tests.zc_serializer.space.rig import Executor, ended, eventually, get, put, rig
 from zc_serializer.space import ChunkLost, Unavailable, route
 from zc_serializer.space.channel import Request
 from zc_serializer.space.diagnosis import diagnose
 from zc_serializer.space.launch import start_keeper
+from zc_serializer.space.metadata import Metadata
+from zc_serializer.space.metadata_server import serve
+from zc_serializer.space.plan import VARIABLE, Charter
 from zc_serializer.space.writer import RANGE_SIZE, RANGE_START
 
 MB = 1 << 20
@@ -159,6 +163,27 @@ def test_metadata_server_gone(executor):
         put(writer, b"x")
     assert raised.value.reason == route.NO_SERVER
     assert get(executor.reader(), table, extent) == b"kept"
+
+
+def test_a_used_up_exchange_space_refuses_until_a_shuffle_is_dropped(tmp_path):
+    with rig(tmp_path, executors=0) as (space,):
+        space._server.kill()
+        space._server.wait()
+        charter = Charter.decode(space.environment[VARIABLE])
+        server = serve(Metadata(lambda *_: None, chunks=1), charter.secret)
+        assert server.start("127.0.0.1", [int(charter.server.rpartition(":")[2])])
+        with closing(Executor(space, tmp_path / "blockmgr")) as executor:
+            _, _, index = executor.run_map(1, b"x")
+            with pytest.raises(Unavailable, match="used up"):
+                put(executor.writer(2), b"y")
+            index.unlink()
+
+            def written():
+                with suppress(Unavailable):
+                    return put(executor.writer(3), b"z")
+
+            eventually(written)
+        server.stop()
 
 
 def test_an_unwritable_directory_is_named_as_the_reason(tmp_path):

@@ -278,8 +278,9 @@ def test_ports_can_be_set_and_two_applications_never_meet(tmp_path):
             addresses += [e.ask("describe")["address"] for e in (one, two)]
             ports = {int(address.rpartition(":")[2]) for address in addresses}
             assert len(ports) == 4 and all(first < port <= first + 16 for port in ports)
-            listening = [c.laddr.ip for c in one.agent().net_connections() if c.status == "LISTEN"]
-            assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"]
+            for server in (one.agent(), psutil.Process(one.space._server.pid)):
+                listening = [c.laddr.ip for c in server.net_connections() if c.status == "LISTEN"]
+                assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"]
             with pytest.raises(ChunkLost, match="secret"):
                 two.reader().open(table, extent)
             assert index.exists()
