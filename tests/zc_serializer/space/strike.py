@@ -14,6 +14,7 @@ import pytest
 
 import zc_serializer.spark
 from tests.zc_serializer.space.rig import ended, eventually
+from zc_serializer.space.diagnosis import diagnose
 
 PHASES = ["write", "between", "read"]
 MAPS = REDUCERS = 4
@@ -163,9 +164,20 @@ FAULTS = {
 }
 
 
+def reports(sc):
+    plan = zc_serializer.spark.plan(sc)
+    return sc.parallelize(range(2), 2).map(lambda _: diagnose(plan)).collect()
+
+
+def recovered(sc):
+    """Maps go inline for a moment after an agent has died, until its port answers again."""
+    return eventually(lambda: not any(report["problem"] for report in reports(sc)), 60)
+
+
 def survive(sc, gate, fault, phase):
     """The job's answer, having checked that chunks were in use and that the fault was felt."""
     eventually(lambda: zc_serializer.spark.plan(sc).executors == 2, 60)
+    recovered(sc)
     job, before = Job(sc, gate, phase), zc_serializer.stats(sc).exchange_records
     if fault == "job_cancelled" and phase != "between":
         with pytest.raises(Exception, match="cancel"):

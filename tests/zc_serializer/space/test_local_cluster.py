@@ -16,12 +16,14 @@ from spark_itask.application import ZC, application
 from tests.zc_serializer.space import strike
 from tests.zc_serializer.space.rig import ended, eventually
 from tests.zc_serializer.space.strike import PHASES, Job, started
+from zc_serializer.config import ROUTE
 from zc_serializer.space import route
 from zc_serializer.space.plan import VARIABLE, Charter
 
 pytestmark = pytest.mark.spark
 MASTER = "local-cluster[2,1,1024]"
 APART = {"spark.shuffle.readHostLocalDisk": "false"}
+TOGETHER = {"spark.shuffle.readHostLocalDisk": "true"}  # local-cluster's default is false
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +110,7 @@ class TestExecutorsThatShareFiles:
     @pytest.fixture(scope="class")
     @classmethod
     def sc(cls, expected, tmp_path_factory):
-        with cluster(tmp_path_factory.mktemp("chunks"), {"spark.zc.route": "auto"}) as sc:
+        with cluster(tmp_path_factory.mktemp("chunks"), TOGETHER | {ROUTE: "auto"}) as sc:
             yield sc
 
     def test_auto_sends_images_and_nothing_is_copied(self, sc, expected):

@@ -9,15 +9,14 @@ from pathlib import Path
 
 import pytest
 
-import zc_serializer.spark
+import zc_serializer
 from benchmarks.two_hosts import possible, two_hosts
 from spark_itask.application import ZC, application
 from tests.zc_serializer.space import strike
 from tests.zc_serializer.space.rig import ended, eventually
-from tests.zc_serializer.space.strike import PHASES, Job
+from tests.zc_serializer.space.strike import PHASES, Job, recovered, reports
 from zc_serializer.settings import PluginWarning
 from zc_serializer.space import store
-from zc_serializer.space.diagnosis import diagnose
 from zc_serializer.space.membership import BLOCKED
 
 pytestmark = [
@@ -61,15 +60,6 @@ def running(cluster, conf=()):
         ours = strike.started("zc_serializer.space")
     eventually(lambda: all(map(ended, ours)))
     assert not [path for disk in disks(cluster) for path in disk.iterdir()]
-
-
-def reports(sc):
-    plan = zc_serializer.spark.plan(sc)
-    return sc.parallelize(range(2), 2).map(lambda _: diagnose(plan)).collect()
-
-
-def recovered(sc):
-    return eventually(lambda: not any(report["problem"] for report in reports(sc)), 60)
 
 
 @contextmanager
