@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -20,6 +21,29 @@ def by_hash(key: Callable[[Any], Any] | None) -> Dealer:
     return lambda records, positions, salt, fanout: kernel.deal(
         records, positions, key, salt, fanout
     )
+
+
+def by_value(key: Callable[[Any], Any]) -> Dealer:
+    """Like `by_hash`, but a key may hold lists, dicts and sets, as the fields of a Row do."""
+
+    def deal(records: list[Any], positions: bytes | int, salt: int, fanout: int) -> Any:
+        with suppress(TypeError):
+            return kernel.deal(records, positions, key, salt, fanout)
+        return kernel.deal(records, positions, lambda record: _frozen(key(record)), salt, fanout)
+
+    return deal
+
+
+def _frozen(key: Any) -> Any:
+    """A key that can be hashed keeps its hash, so it finds its bucket from any batch."""
+    with suppress(TypeError):
+        hash(key)
+        return key
+    if isinstance(key, (list, tuple)):
+        return tuple(map(_frozen, key))
+    if isinstance(key, (dict, set)):
+        return frozenset(map(_frozen, key.items() if isinstance(key, dict) else key))
+    return bytes(key) if isinstance(key, bytearray) else key
 
 
 class Bucket:

@@ -6,14 +6,14 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import repeat, zip_longest
+from itertools import chain, repeat, zip_longest
 from typing import Any, Literal
 
 from spark_itask.counters import Stats
 from spark_itask.decorator import interruptible
 from spark_itask.errors import brief
 from spark_itask.settings import Settings
-from spark_itask.task import Task, forced_lengths, simulate
+from spark_itask.task import Task, forced_lengths, is_frame, simulate
 
 SAMPLE_SIZE = 1000
 
@@ -57,7 +57,7 @@ def check(
     if not tolerance >= 0:
         raise ValueError(f"tolerance= takes a number that is 0 or more, not {tolerance!r}.")
     records = _records_of(sample, batches)
-    tabular = bool(records) and all(map(_is_frame, records))
+    tabular = bool(records) and all(map(is_frame, records))
     length = sum(map(len, records)) if tabular else len(records)
     if length < 2:
         raise ValueError(f"A sample needs two records or more to be cut, and this has {length}.")
@@ -89,10 +89,6 @@ def check(
     return Checked(length, len(cuts), interrupts)
 
 
-def _is_frame(value: Any) -> bool:
-    return type(value).__module__.startswith(("pandas", "pyarrow")) and hasattr(value, "columns")
-
-
 def _records_of(sample: Any, batches: str) -> list[Any]:
     if batches not in ("pandas", "arrow"):
         raise ValueError(f'batches= takes "pandas" or "arrow", not {batches!r}.')
@@ -107,7 +103,7 @@ def _records_of(sample: Any, batches: str) -> list[Any]:
         return [pa.RecordBatch.from_pylist(rows, to_arrow_schema(sample.schema))]
     if hasattr(type(sample), "mapPartitions"):
         return list(sample.take(SAMPLE_SIZE))
-    if _is_frame(sample):
+    if is_frame(sample):
         return list(sample.to_batches()) if hasattr(type(sample), "to_batches") else [sample]
     if isinstance(sample, (str, bytes)) or not isinstance(sample, Iterable):
         raise TypeError(f"A sample is a list, an RDD or a DataFrame, not {brief(sample)}.")
@@ -121,16 +117,18 @@ def _run(function: Callable[..., Any], records: list[Any], task: Task) -> tuple[
     index = [0] if getattr(getattr(inner, "_options", None), "indexed", False) else []
     with simulate(task):
         returned = function(*index, iter(copy.deepcopy(records)))
-        output = list(returned) if isinstance(returned, Iterable) else [returned]
-    if task.tabular:
-        output = [row for frame in output for row in _rows_of(frame)]
+        given = returned if isinstance(returned, Iterable) else [returned]
+        output = list(chain.from_iterable(map(_rows_of, given)) if task.tabular else given)
     return output, task.tally.freeze()
 
 
 def _rows_of(frame: Any) -> Any:
-    if not _is_frame(frame):
+    if not is_frame(frame):
         return [frame]
-    return frame.to_pylist() if hasattr(type(frame), "to_pylist") else frame.to_dict("records")
+    if hasattr(type(frame), "to_pylist"):
+        return frame.to_pylist()
+    # Which of None, NaN and NA stands for a null depends on the other rows of the batch.
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
 def _difference(whole: list[Any], cut: list[Any], tolerance: float) -> str:
@@ -174,7 +172,7 @@ def _same(one: Any, other: Any, tolerance: float) -> bool:
 
 def _comparable(value: Any) -> Any:
     """Opens the values whose == is not a truth value, is identity, or would hide their floats."""
-    if _is_frame(value):
+    if is_frame(value):
         return _rows_of(value)
     if hasattr(type(value), "tolist"):
         return value.tolist()

@@ -2,20 +2,24 @@
 
 import functools
 import inspect
+import pkgutil
+import sys
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain, islice
 from operator import itemgetter
 from types import MethodType
 from typing import Any, Literal, overload
 
 from spark_itask import calls, contracts, kernel, replay
-from spark_itask.buckets import by_hash
+from spark_itask.buckets import by_value
 from spark_itask.errors import brief
+from spark_itask.reuse import safe_to_hold
 from spark_itask.scale_loop import Boundary, ScaleLoop, Slice
 from spark_itask.spark import Courier
-from spark_itask.task import current_task
+from spark_itask.task import current_task, is_frame
 from zc_serializer.requirement import guarded
 
 Selector = Callable[[Any], Any] | str | Sequence[str]
@@ -91,9 +95,24 @@ def _name_of(function: Any) -> str:
         function = function.func
     name: str = getattr(function, "__qualname__", type(function).__qualname__)
     name = name.rpartition("<locals>.")[2]
-    if name == "<lambda>":
-        return f"<lambda at line {function.__code__.co_firstlineno}>"
+    if name == "<lambda>" and (code := getattr(inspect.unwrap(function), "__code__", None)):
+        return f"<lambda at line {code.co_firstlineno}>"
     return name
+
+
+def _import_path(decorated: "Interruptible") -> str | None:
+    """Where a worker finds it, if cloudpickle would send a plain function there by name."""
+    module, name = decorated.__module__, decorated.__qualname__
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if found is not decorated or module == "__main__":
+        return None
+    for pickler in filter(None, map(sys.modules.get, ("pyspark.cloudpickle", "cloudpickle"))):
+        registered: set[str] = getattr(pickler, "list_registry_pickle_by_value", set)()
+        if any(f"{module}.".startswith(f"{package}.") for package in registered):
+            return None
+    return f"{module}:{name}"
 
 
 class _Several:
@@ -123,6 +142,9 @@ class Interruptible:
         functools.update_wrapper(self, function, updated=())
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # A copy would bring copies of its module's globals, such as a lock or a loaded model.
+        if path := _import_path(self):
+            return guarded(_import, Courier(), path)
         return guarded(_rebuild, Courier(), self._function, self._options, self._identity)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -145,6 +167,10 @@ class Interruptible:
 
 def _rebuild(courier: Courier, *arguments: Any) -> Interruptible:
     return Interruptible(*arguments)
+
+
+def _import(courier: Courier, path: str) -> Any:
+    return pkgutil.resolve_name(path)
 
 
 class _Run:
@@ -198,16 +224,24 @@ class _Run:
         self, loop: ScaleLoop, call: calls.Call, records: Iterable[Any]
     ) -> contracts.Outputs:
         options, key, boundary, order = self._options, None, None, None
-        if loop.task.tabular:
+        if options.key is not None or options.replay:
+            records = safe_to_hold(loop, records)
+        tabular = loop.task.tabular or any(
+            map(_columns, (options.key, options.boundary, options.sorted_by))
+        )
+        if tabular:
+            tabular, records = _starts_with_a_frame(records)
+        if tabular:
             from spark_itask.frames import in_pieces, selectors
 
+            names = self._column_names
             key, boundary, order = selectors(
-                *map(self._column_names, ("key", "boundary", "sorted_by")), options.reverse
+                names("key"), names("boundary"), names("sorted_by"), options.reverse
             )
             records = in_pieces(loop, records, boundary)
         else:
             if options.key is not None:
-                key = calls.Key(by_hash(_getter(options.key)), _getter(options.key))
+                key = calls.Key(by_value(_getter(options.key)), _getter(options.key))
             if options.boundary is not None:
                 boundary = Boundary(_getter(options.boundary), _getter(options.boundary))
             if options.sorted_by is not None:
@@ -218,6 +252,8 @@ class _Run:
             if key
             else divide.consecutive(loop, call, records, boundary)
         )
+        if options.merge is not None or options.combine is not None or order:
+            outputs = map(functools.partial(safe_to_hold, loop), outputs)
         if options.merge is not None:
             return contracts.merged(loop, outputs, options.merge)
         if options.combine is not None:
@@ -287,6 +323,13 @@ class _Run:
         if identity not in _worker_values:
             _worker_values[identity] = _entered(setup(), _worker_exits)
         return [_worker_values[identity]]
+
+
+def _starts_with_a_frame(records: Iterable[Any]) -> tuple[bool, Iterator[Any]]:
+    """The answer, and all the records. A DataFrame's task may call an ITask on other things."""
+    source = iter(records)
+    head = list(islice(source, 1))
+    return any(map(is_frame, head)), chain(iter(head), source)
 
 
 def _entered(value: Any, exits: ExitStack) -> Any:

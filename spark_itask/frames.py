@@ -4,6 +4,7 @@ This module is loaded only where such batches are, so pyarrow is in the process 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, count, groupby, repeat
 from operator import itemgetter
@@ -48,7 +49,14 @@ def _concat(frames: list[Any]) -> Any:
         return pa.Table.from_batches(frames).combine_chunks().to_batches()[0]
     import pandas as pd
 
-    return pd.concat(frames, ignore_index=True)
+    joined = pd.concat(frames, ignore_index=True)
+    # Integers must not be rounded because a null has turned another batch's into floats.
+    for name in joined.columns[(joined.dtypes == "float64") & joined.columns.is_unique]:
+        if (joined[name].abs() >= 2**53).any() and any(f[name].dtype == "int64" for f in frames):
+            with suppress(TypeError, OverflowError):  # the floats are not whole numbers
+                parts = [frame[name].astype("Int64") for frame in frames]
+                joined[name] = pd.concat(parts, ignore_index=True)
+    return joined
 
 
 def _schema(frame: Any) -> Any:
@@ -60,14 +68,12 @@ def _column(frame: Any, name: str) -> list[Any]:
     names = frame.schema.names if _is_arrow(frame) else list(frame.columns)
     if name not in names:
         raise KeyError(f"There is no column {name!r}. The batch has {names}.")
-    values: list[Any]
     if _is_arrow(frame):
-        values = frame.column(name).to_pylist()
-        if pa.types.is_floating(frame.schema.field(name).type):
-            return [_NaN if value != value else value for value in values]
-        return values
+        floating = pa.types.is_floating(frame.schema.field(name).type)
+        listed: list[Any] = frame.column(name).to_pylist()
+        return [_NaN if value != value else value for value in listed] if floating else listed
     column = frame[name]
-    values = column.tolist()
+    values: list[Any] = column.tolist()
     for row in column.isna().to_numpy().nonzero()[0]:
         values[row] = None
     return values
@@ -133,12 +139,12 @@ def in_pieces(loop: ScaleLoop, frames: Iterable[Any], boundary: Boundary | None)
 def _small_enough(loop: ScaleLoop, frames: Iterable[Any]) -> Iterator[Any]:
     forced = loop.task.forced_lengths() if loop.forced else iter(())
     for frame in frames:
-        start, weight = 0, kernel.weigh(frame)
+        start, length, weight = 0, len(frame), kernel.weigh(frame)
         while True:
-            fits = max(len(frame) * loop.cap() // weight, 1)
+            fits = max(length * loop.cap() // weight, 1)
             stop = start + min(fits, next(forced, fits))
             yield _rows(frame, start, stop)
-            if (start := stop) >= len(frame):
+            if (start := stop) >= length:
                 break
         del frame
 
@@ -214,13 +220,14 @@ def _verified(
 def _merge(names: list[str], reverse: bool, runs: tuple[Iterator[Any], ...]) -> Iterator[Any]:
     def rows_of(frame: Any) -> Iterator[tuple[Any, Any, int, int]]:
         weight = kernel.weigh(frame) // len(frame)
-        return zip(_ranks(names, reverse, frame), repeat(frame), count(), repeat(weight))
+        # In a box of its own, since a function may yield one frame several times.
+        return zip(_ranks(names, reverse, frame), repeat([frame]), count(), repeat(weight))
 
     rows = tuple(chain.from_iterable(map(rows_of, run)) for run in runs)
     chosen: list[tuple[Any, int]] = []
     total = 0
-    for _, frame, row, weight in kernel.Merge(rows, itemgetter(0), reverse):
-        chosen.append((frame, row))
+    for _, box, row, weight in kernel.Merge(rows, itemgetter(0), reverse):
+        chosen.append((box, row))
         total += weight
         if total >= RUN_BYTES or len(chosen) >= RUN_ROWS:
             yield _gather(chosen)
@@ -230,16 +237,16 @@ def _merge(names: list[str], reverse: bool, runs: tuple[Iterator[Any], ...]) -> 
 
 
 def _gather(chosen: list[tuple[Any, int]]) -> Any:
-    """One frame of these rows. Those that come from one frame are neighbours there."""
+    """One frame of these rows. Those that come from one box are neighbours there."""
     spans: dict[int, list[Any]] = {}
-    for frame, row in chosen:
-        spans.setdefault(id(frame), [frame, row, row])[2] = row + 1
+    for box, row in chosen:
+        spans.setdefault(id(box), [box[0], row, row])[2] = row + 1
     shifts, length = {}, 0
     for identity, (_, start, stop) in spans.items():
         shifts[identity] = length - start
         length += stop - start
     joined = _concat([_rows(*span) for span in spans.values()])
-    return _take(joined, [shifts[id(frame)] + row for frame, row in chosen])
+    return _take(joined, [shifts[id(box)] + row for box, row in chosen])
 
 
 def reduce(value: Any) -> Any:

@@ -14,6 +14,7 @@ from spark_itask import kernel
 from spark_itask.buckets import Buckets
 from spark_itask.calls import Call, Key, next_buckets
 from spark_itask.data_partition import DataPartition
+from spark_itask.reuse import safe_to_hold
 from spark_itask.scale_loop import Boundary, ScaleLoop
 from spark_itask.spill_file import SpillFile
 
@@ -133,7 +134,6 @@ def _attempt(
 
     Returns that output in a list, or None after an abort, and whether it read all its input.
     """
-
     raised: list[BaseException] = []
 
     def check() -> None:
@@ -151,7 +151,7 @@ def _attempt(
     returned: list[Any] = []
     try:
         with loop.whole(records, check) as gate, _polling(check):
-            held.extend(_run(call, gate, returned))
+            held.extend(safe_to_hold(loop, _run(call, gate, returned)))
             if raised:
                 raise raised.pop()  # a bare `except:` swallowed it, and perhaps a record with it
     except (MemoryError, _Abort) as error:

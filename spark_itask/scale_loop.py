@@ -107,10 +107,12 @@ class ScaleLoop:
             traceback.clear_frames(trace)
         try:
             self._sample()
+            if out_of_memory and not isinstance(error, CannotFitError):
+                raise self.cannot_fit() from error
         finally:
             self.runtime.leave(self)
-        if out_of_memory and not isinstance(error, CannotFitError):
-            raise self.cannot_fit() from error
+            # These refer back to the loop, and the cycle would keep upstream ITasks open.
+            self._gate = self.subject = None
 
     def count(self, counter: str, amount: float = 1) -> None:
         """Adds to one of this function's counters in `stats(sc)`."""
@@ -340,19 +342,19 @@ class _Cutter:
         self.cause = ""
         self._loop, self._boundary = loop, boundary
         self._length = loop.forced_length()
-        self._last: list[Any] = []
+        # The gate does not ask about every record, so `_last` counts only at `_last_count`.
+        self._last: Any = None
+        self._last_count = -1
 
     def check(self, gate: Gate, record: Any, weight: int) -> bool:
         loop = self._loop
         loop._before_record(gate, weight)
         if gate.count and loop.cuts and not self.cause:
             self.cause = self._cause(gate, weight)
-        if self.cause and self._may_cut_before(record):
+        if self.cause and self._may_cut_before(gate, record):
             return True
         if self._boundary and (self.cause or self._length or loop.rows or not gate.count):
-            self._last = [self._boundary.last(record)]
-        else:
-            self._last = []
+            self._last, self._last_count = self._boundary.last(record), gate.count + 1
         loop._pass_record(record)
         gate.due = 0 if self.cause or self._length else min(gate.due, loop.cap())
         return False
@@ -374,11 +376,11 @@ class _Cutter:
                 return "slow start"
         return ""
 
-    def _may_cut_before(self, record: Any) -> bool:
+    def _may_cut_before(self, gate: Gate, record: Any) -> bool:
         if self._boundary is None:
             return True
         value = self._boundary.first(record)
-        if self._last and value is not self._last[0] and value != self._last[0]:
+        if gate.count == self._last_count and value is not self._last and value != self._last:
             self._loop.subject = None
             return True
         position = self._loop.slice.offset + self._loop._read_so_far()

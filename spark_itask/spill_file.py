@@ -46,6 +46,15 @@ class _Pickler(pickle.Pickler):
         return frames.reduce(value) if frames else NotImplemented
 
 
+def pickled(records: list[Any], kept: dict[int, Any]) -> memoryview:
+    """A pickle that this process can load for as long as `kept` lives."""
+    stream = io.BytesIO()
+    pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
+    pickler.kept = kept
+    pickler.dump(records)
+    return stream.getbuffer()
+
+
 class SpillFile:
     """It has no name, so it vanishes with its last reference, or with a killed worker.
 
@@ -100,12 +109,12 @@ class SpillFile:
             raise self._damaged(str(error.strerror)) from error
         if len(data) < length:
             raise self._damaged("it is shorter than what was written")
-        checksum, listed, pickled = _HEADER.unpack_from(data)
+        checksum, listed, is_pickle = _HEADER.unpack_from(data)
         positions = data[_HEADER.size : _HEADER.size + listed]
         body = memoryview(data)[_HEADER.size + listed :]
-        if checksum != _checksum(offset, listed, pickled, positions, body):
+        if checksum != _checksum(offset, listed, is_pickle, positions, body):
             raise self._damaged("a checksum does not match")
-        return pickle.loads(body) if pickled else kernel.unpack(body), positions
+        return pickle.loads(body) if is_pickle else kernel.unpack(body), positions
 
     def _open(self) -> None:
         with tempfile.TemporaryFile(prefix="itask-", dir=self.directory, buffering=0) as file:
@@ -113,17 +122,13 @@ class SpillFile:
         weakref.finalize(self, os.close, self._descriptor)
 
     def _pickle(self, records: list[Any]) -> memoryview:
-        stream = io.BytesIO()
-        pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
-        pickler.kept = self._kept
         try:
-            pickler.dump(records)
+            return pickled(records, self._kept)
         except (TypeError, pickle.PicklingError) as error:
             raise pickle.PicklingError(
                 f"{self._name} must spill records that cannot be pickled: {error}. Turn them "
                 "into plain values first, such as lists in place of generators."
             ) from error
-        return stream.getbuffer()
 
     def _damaged(self, how: str) -> SpillError:
         return SpillError(
@@ -133,9 +138,9 @@ class SpillFile:
 
 
 def _checksum(
-    offset: int, listed: int, pickled: bool, positions: bytes, body: bytes | memoryview
+    offset: int, listed: int, is_pickle: bool, positions: bytes, body: bytes | memoryview
 ) -> int:
-    seed = xxhash.xxh3_64_intdigest(positions, offset + 2 * listed + pickled)
+    seed = xxhash.xxh3_64_intdigest(positions, offset + 2 * listed + is_pickle)
     return xxhash.xxh3_64_intdigest(body, seed)
 
 

@@ -21,6 +21,13 @@ def forced_lengths(seed: int = 0) -> Iterator[int]:
         yield length
 
 
+def is_frame(value: object) -> bool:
+    """Whether it is a pandas or Arrow table, without importing either."""
+    return hasattr(type(value), "columns") and any(
+        kind.__module__.startswith(("pandas", "pyarrow")) for kind in type(value).__mro__
+    )
+
+
 @dataclass
 class Task:
     """The defaults describe a call outside Spark."""

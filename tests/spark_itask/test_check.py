@@ -84,3 +84,11 @@ def test_tables_are_cut_by_rows():
 def test_a_sample_that_proves_nothing_is_refused(sample, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check(interruptible(list), sample)
+
+
+def test_a_null_is_a_null_whatever_its_batchs_dtype():
+    def parse(batches):
+        for frame in batches:
+            yield pd.DataFrame({"n": [int(text) if text else None for text in frame["text"]]})
+
+    assert check(parse, pd.DataFrame({"text": ["1", "", "2"]}))

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spark_itask import BrokenPromiseError, current_slice, interruptible
-from tests.spark_itask.forcing import cut_at
+from spark_itask.settings import Settings
+from spark_itask.task import Task, simulate
+from tests.spark_itask.forcing import MB, cut_at
 
 KEYS = st.sampled_from([None, 0, 1, 1.0, True, -1, -2, "a", "é", (1, "a"), b"a", 2**70, 2.5])
 RECORDS = st.lists(st.tuples(KEYS, st.integers(-3, 3)), max_size=40)
@@ -198,3 +200,51 @@ def test_stop_iteration_from_a_callback_does_not_shorten_the_result(options):
 
     with pytest.raises(RuntimeError, match="StopIteration"):
         cut_at([2], interruptible(list, **dict.fromkeys(options, fail)), [(1, 1)] * 9)
+
+
+@pytest.mark.parametrize("replay", [False, True])
+@pytest.mark.parametrize("contract", CONTRACTS)
+def test_cuts_that_are_not_forced_equal_uncut(contract, replay):
+    """A forced cut looks at every record, and a real one only at some."""
+    function, options = CONTRACTS[contract]
+    records = [(i // 7, i % 3) for i in range(20_000)]
+    with simulate(Task(Settings(memory=16 * MB))) as task:
+        output = list(interruptible(function, replay=replay, **options)(iter(records)))
+    arrange = sorted if "key" in options else list
+    assert arrange(output) == arrange(function(iter(records)))
+    assert task.tally.freeze().interrupts
+
+
+def refilled(records):
+    pair = [None, []]
+    for pair[0], value in records:
+        pair[1][:] = [value]
+        yield pair
+
+
+@pytest.mark.parametrize("lengths", [[1], [3], [100]])
+@pytest.mark.parametrize("options", [{"replay": True}, {"merge": add}, {"sorted_by": first}])
+def test_a_function_may_refill_one_object_for_every_output(options, lengths):
+    output, _ = cut_at(lengths, interruptible(refilled, **options), ((n, n) for n in range(7)))
+    assert list(map(tuple, output)) == [(n, [n]) for n in range(7)]
+
+
+@pytest.mark.parametrize("options", [{}, {"replay": True}, {"key": first}, {"boundary": first}])
+def test_upstream_may_refill_one_object_for_every_record(options):
+    read = interruptible(lambda pairs: [(key, *values) for key, values in pairs], **options)
+    records = [(n, n) for n in range(7)]
+    assert sorted(cut_at([3], read, refilled(records))[0]) == records
+
+
+def test_a_summary_may_be_cleared_after_it_is_yielded():
+    def tidy(numbers):
+        yield (held := list(numbers))
+        held.clear()
+
+    assert cut_at([2], interruptible(tidy, combine=add), range(5))[0] == [[0, 1, 2, 3, 4]]
+
+
+def test_a_key_may_hold_lists_dicts_and_sets():
+    keys = [[1], (1, [2]), {"a": [1]}, {3}, bytearray(b"a"), "plain", (1, 2)]
+    sizes = interruptible(lambda records: Counter(map(repr, records)).values(), key=lambda key: key)
+    assert cut_at([1], sizes, keys * 3)[0] == [3] * len(keys)

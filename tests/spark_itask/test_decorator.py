@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import pickle
+import sys
 import threading
 import traceback
 from itertools import islice
@@ -43,6 +45,7 @@ class Model:
         interruptible(Model()),
         Model().decorated,
         interruptible()(Model().decorated),
+        interruptible(interruptible(lambda numbers: scaled(2, numbers))),
     ],
 )
 @pytest.mark.parametrize("travel", [lambda f: f, lambda f: pickle.loads(cloudpickle.dumps(f))])
@@ -50,6 +53,33 @@ def test_every_kind_of_callable(function, travel):
     output, stats = cut_at([3], travel(function), iter(range(10)))
     assert output == list(range(0, 20, 2))
     assert stats.interrupts >= 3
+
+
+LOCK = threading.Lock()
+
+
+@interruptible
+def locked(numbers):
+    with LOCK:
+        return list(numbers)
+
+
+@pytest.fixture
+def by_name(monkeypatch):
+    """The Spark tests have this package sent by value."""
+    monkeypatch.delitem(sys.modules, "pyspark.cloudpickle", raising=False)
+
+
+def test_a_modules_function_travels_by_name_and_keeps_its_globals(by_name):
+    assert pickle.loads(cloudpickle.dumps(locked)) is locked
+
+
+def test_a_module_that_is_registered_by_value_is_not_imported(by_name):
+    cloudpickle.register_pickle_by_value(sys.modules["tests"])
+    try:
+        assert pickle.loads(cloudpickle.dumps(Model.decorated)) is not Model.decorated
+    finally:
+        cloudpickle.unregister_pickle_by_value(sys.modules["tests"])
 
 
 def test_it_keeps_its_name_and_signature():
@@ -161,6 +191,16 @@ def test_setup_is_exited_when_downstream_stops_early(connection):
     assert next(output) == 0
     del output
     assert connection.events == ["open", "close"]
+
+
+def test_a_stack_of_functions_closes_when_downstream_stops_early(connection):
+    passing = interruptible(lambda numbers, _: numbers, setup=connection)
+    gc.disable()
+    try:
+        assert next(passing(passing(range(9)))) == 0
+        assert connection.events == ["open", "open", "close", "close"]
+    finally:
+        gc.enable()
 
 
 def test_setup_can_last_for_the_worker():

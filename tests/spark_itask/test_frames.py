@@ -151,3 +151,45 @@ def test_mistakes_are_explained(kind):
         run(kind, list, rows, [9], key="key")
     with pytest.raises(TypeError, match="key= takes column names"):
         run(kind, list, rows, [9], key=len)
+
+
+def test_a_dataframes_task_may_call_an_itask_on_other_records():
+    assert cut_at([2], interruptible(sorted, sorted_by=abs), [3, 1, 2], tabular=True)[0] == [
+        1,
+        2,
+        3,
+    ]
+
+
+@kinds
+def test_column_names_select_rows_outside_spark_too(kind):
+    rows = numbered([(i // 2, "a") for i in range(6)])
+    for option in ("key", "boundary", "sorted_by"):
+        output, _ = cut_at([1], interruptible(list, **{option: "k"}), [batch(kind, rows)])
+        assert sorted(rows_of(output)) == rows
+
+
+def test_a_merge_does_not_round_integers_beside_a_batch_with_a_null():
+    given = [batch("pandas", [(2**60 + 1, "a", 1)]), batch("pandas", [(None, "a", 0), (5, "a", 2)])]
+    passing = interruptible(lambda batches: batches, sorted_by="row")
+    output, _ = cut_at([1], passing, iter(given), tabular=True)
+    assert rows_of(output) == [(None, "a", 0), (2**60 + 1, "a", 1), (5, "a", 2)]
+
+
+@kinds
+def test_one_frame_may_be_in_several_runs(kind, monkeypatch):
+    monkeypatch.setattr(frames, "RUN_ROWS", 3)
+    same = batch(kind, [(1, "a", 0), (1, "a", 1)])
+    merged = frames.selectors([], [], ["k"], False)[2].merger((iter([same]), iter([same])))
+    assert rows_of(merged) == rows_of([same, same])
+
+
+def test_a_function_may_yield_one_frame_changed_each_time():
+    @interruptible(replay=True)
+    def scenarios(batches):
+        for frame in batches:
+            for frame["row"] in range(3):
+                yield frame
+
+    output, _ = cut_at([9], scenarios, iter([batch("pandas", [(1, "a", 9)])]), tabular=True)
+    assert rows_of(output) == numbered([(1, "a")] * 3)
