@@ -1,5 +1,6 @@
 """The paper's DataPartition: records with a tag and a cursor, in memory or on disk."""
 
+import threading
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
@@ -43,6 +44,7 @@ class DataPartition:
         self._manager = runtime().manager
         self._file: SpillFile | None = None
         self._length = self._loaded = 0
+        self._lock = threading.RLock()  # one thread may read while the one that filled it spills
         # In order: the batch at the cursor (last record first), spilled batches, held batches.
         self._reading: list[Any] = []
         self._spilled: Extents | None = None
@@ -95,13 +97,14 @@ class DataPartition:
 
     def serialize(self) -> None:
         """Moves the waiting records to disk. If the write fails, they are still in memory."""
-        while self._batches:
-            if self._spilled is None:
-                self._spilled = Extents(self._file or _shared_file())
-            batch, weight = self._batches[0]
-            self._spilled.append(batch, weight)
-            self._batches.popleft()
-            self.held -= weight
+        with self._lock:
+            while self._batches:
+                if self._spilled is None:
+                    self._spilled = Extents(self._file or _shared_file())
+                batch, weight = self._batches[0]
+                self._spilled.append(batch, weight)
+                self._batches.popleft()
+                self.held -= weight
 
     def deserialize(self) -> "DataPartition":
         """Brings the unread records back to memory. Reading does so by itself, batch by batch."""
@@ -127,14 +130,15 @@ class DataPartition:
 
     def _next_batch(self) -> list[Any]:
         batch: list[Any] = []
-        if self._spilled is not None:
-            batch = self._spilled[self._next_spilled][0]
-            self._next_spilled += 1
-            if self._next_spilled == len(self._spilled):
-                self._spilled, self._next_spilled = None, 0
-        elif self._batches:
-            batch, weight = self._batches.popleft()
-            self.held -= weight
+        with self._lock:
+            if self._spilled is not None:
+                batch = self._spilled[self._next_spilled][0]
+                self._next_spilled += 1
+                if self._next_spilled == len(self._spilled):
+                    self._spilled, self._next_spilled = None, 0
+            elif self._batches:
+                batch, weight = self._batches.popleft()
+                self.held -= weight
         self._loaded += len(batch)
         return batch
 

@@ -3,6 +3,7 @@
 import enum
 import gc
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -74,6 +75,7 @@ class Monitor:
         self._collection_began = 0.0
         self._frozen = False
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self._lock = threading.RLock()  # a function may read its input in a thread of its own
 
     def start(self) -> None:
         self.address_limit = address_space_limit()
@@ -102,15 +104,17 @@ class Monitor:
         self.start()
 
     def read(self) -> None:
-        self.address_space, self.resident, peak_address_space, peak_resident = kernel.usage()
-        for watch in self._watches:
-            watch.peak_address_space = max(watch.peak_address_space, peak_address_space)
-            watch.peak_resident = max(watch.peak_resident, peak_resident)
+        with self._lock:
+            self.address_space, self.resident, peak_address_space, peak_resident = kernel.usage()
+            for watch in self._watches:
+                watch.peak_address_space = max(watch.peak_address_space, peak_address_space)
+                watch.peak_resident = max(watch.peak_resident, peak_resident)
 
     def watch(self) -> Watch:
-        self.read()
-        watch = Watch(self)
-        self._watches.add(watch)
+        with self._lock:
+            self.read()
+            watch = Watch(self)
+            self._watches.add(watch)
         return watch
 
     def reclaim(self, collect: bool) -> None:

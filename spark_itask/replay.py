@@ -135,8 +135,11 @@ def _attempt(
     Returns that output in a list, or None after an abort, and whether it read all its input.
     """
     raised: list[BaseException] = []
+    caller = threading.get_ident()
 
     def check() -> None:
+        if threading.get_ident() != caller:
+            return  # an abort would kill a pool's thread, and the call would wait for it for ever
         try:
             if not divisible:
                 loop.insist()

@@ -9,12 +9,14 @@ import sys
 import threading
 import traceback
 from itertools import islice
+from multiprocessing.pool import ThreadPool
 from operator import add
 
 import cloudpickle
 import pytest
 
-from spark_itask import current_slice, interruptible
+from spark_itask import DataPartition, current_slice, interruptible
+from spark_itask.scale_loop import ScaleLoop
 from spark_itask.settings import Settings
 from spark_itask.task import Task, simulate
 from tests.spark_itask.forcing import cut_at
@@ -251,6 +253,25 @@ def test_threads_do_not_share_a_slice():
     for thread in threads:
         thread.join()
     assert results == [list(range(3000))] * 3
+
+
+def test_a_thread_that_reads_the_input_spills_nothing_that_another_is_filling():
+    with simulate(Task()) as task, ScaleLoop("filling") as loop, ThreadPool(1) as pool:
+        partition = DataPartition(range(10))
+        assert pool.apply(loop.runtime.manager.reduce) == 0 == task.tally.freeze().spills
+        assert loop.runtime.manager.reduce() >= partition.weight
+
+
+def test_replay_does_not_abort_a_pools_thread(monkeypatch):
+    @interruptible(replay=True)
+    def pooled(numbers):
+        with ThreadPool(1) as pool:
+            results = pool.imap(abs, numbers)
+            return list(iter(functools.partial(results.next, 10), None))
+
+    monkeypatch.setattr(ScaleLoop, "growth", 1 << 50)
+    monkeypatch.setattr(ScaleLoop, "pressed", lambda _: threading.current_thread().daemon)
+    assert cut_at([9], pooled, range(9))[0] == list(range(9))
 
 
 @pytest.mark.parametrize(
