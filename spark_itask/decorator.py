@@ -150,6 +150,14 @@ class Interruptible:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """mapInPandas asks `inspect`, which takes an object with `__get__` for a built-in."""
+        try:
+            return inspect.signature(self._function)
+        except ValueError:
+            return inspect.signature(self.__call__)
+
     def __repr__(self) -> str:
         return f"<interruptible {self._name}>"
 

@@ -88,6 +88,8 @@ def test_it_keeps_its_name_and_signature():
     decorated = interruptible(scaled)
     assert (decorated.__name__, decorated.__wrapped__) == ("scaled", scaled)
     assert inspect.signature(decorated) == inspect.signature(scaled)
+    assert inspect.getfullargspec(decorated) == inspect.getfullargspec(scaled)  # as Spark asks
+    assert inspect.getfullargspec(interruptible(max)).varargs
 
 
 def test_a_list_beside_the_iterator_is_not_cut():
