@@ -37,7 +37,8 @@ class TestUnderACap:
     """No spark.itask.* setting at all."""
 
     @pytest.fixture(scope="class")
-    def sc(self):
+    @classmethod
+    def sc(cls):
         conf = {"spark.executor.pyspark.memory": "160m", "spark.ui.enabled": "true"}
         with application({**conf, "spark.ui.port": "0"}, "local[1]") as sc:
             yield sc
@@ -100,7 +101,8 @@ class TestUnderACap:
 
 class TestForced:
     @pytest.fixture(scope="class")
-    def spark(self):
+    @classmethod
+    def spark(cls):
         from pyspark.sql import SparkSession
 
         with application({"spark.itask.forceInterrupts": "true"}) as sc:
@@ -216,7 +218,8 @@ def once(marker):
 
 class TestSharedBudget:
     @pytest.fixture(scope="class")
-    def sc(self):
+    @classmethod
+    def sc(cls):
         with application({"spark.itask.memory": "300m"}, "local[3,2]") as sc:
             yield sc
 
