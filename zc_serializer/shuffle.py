@@ -1,9 +1,10 @@
 """The two ends of one shuffle, as they travel to Spark's workers."""
 
 import os
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from pyspark import TaskContext, cloudpickle
 from pyspark.serializers import CloudPickleSerializer, NoOpSerializer, Serializer, pack_long
@@ -11,7 +12,9 @@ from pyspark.serializers import CloudPickleSerializer, NoOpSerializer, Serialize
 from zc_serializer.requirement import guarded
 from zc_serializer.shuffle_reader import ShuffleReader
 from zc_serializer.shuffle_writer import ShuffleWriter
-from zc_serializer.space import ChunkReader, ChunkWriter, Plan
+from zc_serializer.space import ChunkLost, ChunkReader, ChunkWriter, Plan
+
+_UNWIND_SECONDS = 3
 
 
 @dataclass
@@ -51,5 +54,22 @@ class ReduceSide(Serializer):
         return guarded(ReduceSide, self.plan, self.counts)
 
     def load_stream(self, stream: Any) -> Iterator[Any]:
-        reader = ShuffleReader(ChunkReader(self.plan), self.counts.add)
+        reader = ShuffleReader(ChunkReader(self.plan, self._fail_task), self.counts.add)
         return reader.read(NoOpSerializer().load_stream(stream))
+
+    def _fail_task(self, error: ChunkLost) -> None:
+        """As a fetch failure does, whatever the user's function makes of the error.
+
+        After a bare `except:` the task would succeed with records missing, but it cannot without
+        sending its accumulators. RDD.pipe reads in a thread, and would wait for ever.
+        """
+        self.counts.add({_Unsendable(error): 1})
+        signal.alarm(_UNWIND_SECONDS)
+
+
+class _Unsendable:
+    def __init__(self, error: ChunkLost) -> None:
+        self._error = error
+
+    def __reduce__(self) -> NoReturn:
+        raise self._error

@@ -1,7 +1,7 @@
 """A reduce task's side of the exchange space: it turns a handle's extent into a file and offset."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NoReturn
@@ -26,8 +26,10 @@ class ChunkLost(BaseException):
 
 
 class ChunkReader:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    """`on_loss` sees each ChunkLost before it is raised."""
+
+    def __init__(self, plan: Plan, on_loss: Callable[[ChunkLost], None] = lambda _: None) -> None:
+        self._plan, self._on_loss = plan, on_loss
         self._home = Home(plan)
         self._directories = {self._home.member: self._home.chunk_dirs}
         self._files: dict[Chunk, int] = {}
@@ -104,7 +106,9 @@ class ChunkReader:
             else:
                 request = Request(self._home, "lose", owner=table.owner, attempt=table.attempt)
                 request.answer(self._seconds)
-        raise ChunkLost(_message(table.owner, table.attempt, why, self._plan.local)) from None
+        error = ChunkLost(_message(table.owner, table.attempt, why, self._plan.local))
+        self._on_loss(error)
+        raise error from None
 
 
 def _message(owner: Owner, attempt: int, why: str, local: bool) -> str:

@@ -70,7 +70,8 @@ class TestExecutorsThatFetch:
         assert secret not in repr(shown)
         assert secret not in sc.parallelize([0], 1).map(lambda _: repr(os.environ)).first()
 
-    def test_a_handler_for_bad_records_does_not_hide_a_lost_chunk(self, sc):
+    @pytest.mark.parametrize("caught", [Exception, BaseException])
+    def test_a_handler_for_bad_records_does_not_hide_a_lost_chunk(self, sc, caught):
         def count_good(pairs):
             count = 0
             while True:
@@ -78,13 +79,19 @@ class TestExecutorsThatFetch:
                     count += bool(next(pairs))
                 except StopIteration:
                     return [count]
-                except Exception:
+                except caught:
                     continue
 
         shuffled = strike.source(sc).partitionBy(2)
         total = shuffled.count()
         strike.delete(sc.chunks())
         assert shuffled.mapPartitions(count_good).sum() == total
+
+    def test_a_pipe_does_not_hang_on_a_lost_chunk(self, sc):
+        shuffled = sc.range(1000, numSlices=2).map(lambda i: (i, i)).partitionBy(1)
+        shuffled.count()
+        strike.delete(sc.chunks())
+        assert shuffled.pipe("cat").count() == 1000
 
     def test_disk_full_during_the_write(self, sc, expected):
         def limited(pairs):
