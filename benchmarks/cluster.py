@@ -28,7 +28,6 @@ def noise(numbers: Iterable[int]) -> shuffle.Records:
 SHAPES = {name: shuffle.CASES[name] for name in ("pairs", "rows", "arrays")}
 SHAPES["noise"] = SHAPES["arrays"]._replace(make=noise)
 LINKS = {"unlimited": None, "2500mbit": 2500, "1000mbit": 1000, "250mbit": 250}
-ROUTES = {route: {**ZC, "spark.zc.route": route} for route in ("inline", "exchange")}
 
 
 def run(
@@ -40,7 +39,7 @@ def run(
         compare = partial(_compare, cluster, repeats=repeats)
         rows = compare({"auto": ZC}, [("unlimited", shape) for shape in shapes], scale)
         cases = [(link, shape) for link in links for shape in SHAPES]
-        return rows + compare(ROUTES, cases, scale / 4)
+        return rows + compare(shuffle.ROUTES, cases, scale / 4)
 
 
 def _compare(
@@ -74,7 +73,7 @@ def _time(
     with application(cluster.conf | conf, cluster.master) as sc:
         # Compares the contents of a small shuffle of each shape, which also warms the executors.
         shapes = dict.fromkeys(shape for _, shape in cases)
-        contents = {shape: shuffle.verify(SHAPES[shape], scale / 20, sc) for shape in shapes}
+        contents = {shape: shuffle.verify(SHAPES[shape], scale / 4, sc) for shape in shapes}
         for link, shape in cases:
             cluster.limit(LINKS[link])
             sent, work = cluster.sent_bytes(), partial(shuffle.job, SHAPES[shape], scale, sc)
@@ -83,7 +82,8 @@ def _time(
             timings.append(replace(timing, result=(timing.result, contents[shape]), seen=megabytes))
         stats = zc_serializer.stats(sc)
         assert bool(stats.inline_records or stats.exchange_records) == bool(conf), stats
-        assert conf != ROUTES["exchange"] or (stats.fetched_bytes and not stats.inline_records)
+        if conf == shuffle.ROUTES["exchange"]:
+            assert stats.fetched_bytes and not stats.inline_records, stats
     return timings
 
 

@@ -4,6 +4,7 @@ import argparse
 import gc
 import inspect
 import statistics
+import sys
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -78,6 +79,12 @@ def main(run: Callable[..., list[dict[str, Any]]], cases: Collection[str]) -> No
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     show(run(options.scale, options.only, options.repeats))
+
+
+def noted(row: dict[str, Any]) -> dict[str, Any]:
+    """Tells of a row as soon as it is measured, since the table may be many minutes away."""
+    print(", ".join(f"{name} {_cell(row[name])}" for name in row), file=sys.stderr, flush=True)
+    return row
 
 
 def show(rows: list[dict[str, Any]]) -> None:

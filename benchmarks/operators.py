@@ -101,7 +101,7 @@ def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> li
             assert plugin.seen.tasks or name == "repartition", "the operators did not run"
             row |= {f"{label}_s": plugin.seconds, f"{label}_x": harness.speedup(stock, plugin)}
         row["floor_s"] = measure(partial(floor, name, scale), {**OPERATORS, **ZC}).seconds
-        table.append(row)
+        table.append(harness.noted(row))
     return table
 
 

@@ -95,7 +95,7 @@ def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> li
         for label, timing in others.items():
             harness.speedup(timing, plugin)
             row[label] = timing.seconds
-        table.append(row)
+        table.append(harness.noted(row))
     return table
 
 

@@ -26,7 +26,7 @@ def text(number: int, length: int) -> str:
 
 def numbers(sc: Any, count: int, make: Callable[[int], Any]) -> Any:
     halves = [range(count // 2), range(count // 2, count)]
-    return sc.parallelize(halves, 2).mapPartitions(lambda part: map(make, next(part)))
+    return sc.parallelize(halves, 2).flatMap(partial(map, make))
 
 
 def digest(texts: Iterable[str]) -> Iterator[tuple[int, int, int]]:
@@ -167,7 +167,7 @@ def run(
         row: dict[str, Any] = {"case": name}
         for setup in setups:
             row |= attempt(CASES[name], scale, setup)
-        table.append(row)
+        table.append(harness.noted(row))
     return table
 
 

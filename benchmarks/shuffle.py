@@ -1,6 +1,7 @@
 """Whole `partitionBy` jobs on local[2]: stock, both routes, and the floor with nothing shuffled.
 
-The timed job counts each reducer's records. One more run, not timed, compares their contents.
+The timed job counts each reducer's records. One more run, an eighth of the size and not timed,
+compares their keys and values.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ from spark_itask.application import ZC
 
 Records = Iterator[tuple[Any, Any]]
 MAPS = 4
-ROUTES = {"exchange": ZC, "inline": {**ZC, "spark.zc.route": "inline"}}
+ROUTES = {route: {**ZC, "spark.zc.route": route} for route in ("exchange", "inline")}
 
 
 def pairs(numbers: Iterable[int]) -> Records:
@@ -134,7 +135,7 @@ def digest(content: Callable[[Any], Any], records: Iterable[tuple[Any, Any]]) ->
 def source(case: Case, scale: float, sc: Any) -> Any:
     total = max(int(case.records * scale), MAPS)
     numbers = [range(part * total // MAPS, (part + 1) * total // MAPS) for part in range(MAPS)]
-    return sc.parallelize(numbers, MAPS).mapPartitions(lambda part: case.make(next(part)))
+    return sc.parallelize(numbers, MAPS).flatMap(case.make)
 
 
 def job(case: Case, scale: float, sc: Any, reducer: Callable[[Any], Any] = count) -> Any:
@@ -143,7 +144,7 @@ def job(case: Case, scale: float, sc: Any, reducer: Callable[[Any], Any] = count
 
 
 def verify(case: Case, scale: float, sc: Any) -> Any:
-    return job(case, scale, sc, partial(digest, case.content))
+    return job(case, scale / 8, sc, partial(digest, case.content))
 
 
 def floor(case: Case, scale: float, sc: Any) -> Any:
@@ -168,7 +169,7 @@ def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> li
             row[f"{route}_first_x"] = stock.first_seconds / plugin.first_seconds
         row["inline_bytes_x"] = size / stock.seen
         row["floor_s"] = measure(partial(floor, CASES[name], scale), ZC).seconds
-        table.append(row)
+        table.append(harness.noted(row))
     return table
 
 

@@ -11,6 +11,8 @@ from zc_serializer.space.plan import Plan
 SLOW_LINK = 50 << 20
 # Each pair of a map and a reducer costs a request, where Spark fetches many blocks in one.
 MOST_REDUCERS = 2000
+# A writer's staging is divided among the reducers, and images fill a small share too often.
+MOST_IMAGE_REDUCERS = 500
 
 NO_AGENT = "This executor's agent does not answer; its log has the cause."
 NO_PORT = "This executor's agent found no free port; check spark.zc.port."
@@ -88,18 +90,25 @@ def obstacle(conf: Mapping[str, str], local: bool) -> str:
     return ""
 
 
-def settled(plan: Plan) -> Route | None:
+def settled(plan: Plan, reducers: int = 1) -> Route | None:
     """The route, if it does not depend on the state of the cluster."""
     if plan.obstacle:
         return inline(plan.obstacle)
-    return Route(True, True, "") if plan.local else None
+    return _without_a_link(plan, reducers) if plan.local else None
+
+
+def _without_a_link(plan: Plan, reducers: int) -> Route:
+    if plan.route == "exchange" or reducers <= MOST_IMAGE_REDUCERS:
+        return Route(True, True, "")
+    reason = f"For over {MOST_IMAGE_REDUCERS} reducers, records are faster in the compact form."
+    return Route(False, True, reason)
 
 
 def choose(plan: Plan, view: View, reducers: int) -> Route:
     if view.trouble:
         return inline(view.trouble)
     if plan.route == "exchange" or (plan.one_host and plan.share and view.shared):
-        return Route(True, True, "")
+        return _without_a_link(plan, reducers)
     if not view.verified or view.members < plan.executors:
         return inline("Not every executor's agent has been reached yet.")
     if reducers > MOST_REDUCERS:

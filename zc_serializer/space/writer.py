@@ -33,7 +33,7 @@ class ChunkWriter:
 
     @cached_property
     def _route(self) -> route.Route:
-        if decided := route.settled(self._plan):
+        if decided := route.settled(self._plan, self._reducers):
             return decided
         try:
             view, _ = Request(self._home, "view").answer(_AGENT_SECONDS)

@@ -47,7 +47,9 @@ def test_stock_values_and_cluster_settings_on_local_are_no_obstacle():
     ("plan", "view", "reducers", "images", "blobs", "reason"),
     [
         ({}, {}, 4, False, True, "compact"),
-        ({"one_host": True}, {"shared": True}, 10_000, True, True, ""),
+        ({"one_host": True}, {"shared": True}, 500, True, True, ""),
+        ({"one_host": True}, {"shared": True}, 501, False, True, "over 500 reducers"),
+        ({"route": "exchange"}, {}, 10_000, True, True, ""),
         ({"one_host": True}, {}, 4, False, True, "compact"),
         ({"route": "exchange"}, {"verified": False}, 4, True, True, ""),
         ({"route": "exchange"}, {"trouble": "Blocked."}, 4, False, False, "Blocked."),
@@ -61,6 +63,15 @@ def test_choice(plan, view, reducers, images, blobs, reason):
     chosen = route.choose(PLAN._replace(**plan), MET._replace(**view), reducers)
     assert chosen[:2] == (images, blobs) and reason in chosen.reason
     assert bool(chosen.reason) != images
+
+
+@pytest.mark.parametrize(
+    ("setting", "reducers", "images"),
+    [("auto", 500, True), ("auto", 501, False), ("exchange", 501, True)],
+)
+def test_choice_on_a_local_master(setting, reducers, images):
+    chosen = route.settled(PLAN._replace(local=True, route=setting), reducers)
+    assert (chosen.images, chosen.blobs) == (images, True)
 
 
 def test_an_executor_without_an_agent_goes_inline(tmp_path, monkeypatch):
