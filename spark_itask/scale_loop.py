@@ -168,6 +168,7 @@ class ScaleLoop:
         """Forgets a call on `weight` of input that did not fit. The next gets half at most."""
         self.count("replays")
         self._gate = None
+        self.cuts = True  # even in `check`'s whole run, or the same call would be tried for ever
         self.runtime.monitor.reclaim(collect=True)
         self.runtime.monitor.restart()
         self.interrupted("replay")

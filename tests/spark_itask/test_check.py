@@ -69,6 +69,19 @@ def test_a_function_that_changes_its_records_leaves_the_sample_alone():
     assert sample == [[1], [2], [3]]
 
 
+@pytest.mark.parametrize("options", [{}, {"key": abs}])
+def test_a_sample_too_large_for_one_call_is_replayed(options):
+    failures = iter(range(100))
+
+    def at_most_four(records):
+        if len(held := list(records)) > 4:
+            assert next(failures, None) is not None, "the calls do not get smaller"
+            raise MemoryError
+        return held
+
+    assert check(interruptible(at_most_four, replay=True, **options), NUMBERS)
+
+
 def test_tables_are_cut_by_rows():
     def totals(batches):
         yield pd.concat(batches).groupby("k", as_index=False).sum()
