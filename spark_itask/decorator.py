@@ -5,89 +5,24 @@ import inspect
 import pkgutil
 import sys
 import uuid
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Set
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import chain, islice
-from operator import itemgetter
 from types import MethodType
 from typing import Any, Literal, overload
 
 from spark_itask import calls, contracts, kernel, replay
 from spark_itask.buckets import by_value
 from spark_itask.errors import brief
+from spark_itask.options import Options, Selector, columns, getter
 from spark_itask.reuse import safe_to_hold
 from spark_itask.scale_loop import Boundary, ScaleLoop, Slice
 from spark_itask.spark import Courier
 from spark_itask.task import current_task, is_frame
 from zc_serializer.requirement import guarded
 
-Selector = Callable[[Any], Any] | str | Sequence[str]
-"""A function of a record, or the names of columns."""
-
 _worker_values: dict[str, Any] = {}
 _worker_exits = ExitStack()
-
-
-@dataclass(frozen=True)
-class Options:
-    merge: Callable[[Any, Any], Any] | None
-    combine: Callable[[Any, Any], Any] | None
-    sorted_by: Selector | None
-    reverse: bool
-    key: Selector | None
-    boundary: Selector | None
-    setup: Callable[[], Any] | None
-    setup_scope: str
-    indexed: bool
-    replay: bool
-
-    def __post_init__(self) -> None:
-        for name in ("merge", "combine", "setup"):
-            if self._has(name) and not callable(getattr(self, name)):
-                raise TypeError(f"{name}= takes a function, not {brief(getattr(self, name))}.")
-        for name in ("sorted_by", "key", "boundary"):
-            value = getattr(self, name)
-            if not (value is None or callable(value) or _columns(value)):
-                raise TypeError(f"{name}= takes a function or column names, not {brief(value)}.")
-        for name in ("reverse", "indexed", "replay"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"{name}= takes True or False, not {brief(getattr(self, name))}.")
-        for (one, other), why in _CONFLICTS.items():
-            if self._has(one) and self._has(other):
-                raise ValueError(f"{one}= and {other}= do not go together: {why}.")
-        if self.reverse and not self._has("sorted_by"):
-            raise ValueError("reverse=True needs sorted_by=, whose order it reverses.")
-        if self.setup_scope not in ("task", "worker"):
-            raise ValueError(f'setup_scope= takes "task" or "worker", not {self.setup_scope!r}.')
-        if self.setup_scope == "worker" and not self._has("setup"):
-            raise ValueError('setup_scope="worker" needs setup=.')
-
-    def _has(self, name: str) -> bool:
-        return getattr(self, name) is not None
-
-
-_ONE_WAY = "the outputs of several calls can be put together in only one way"
-_REORDERS = "key= changes the order of the input, which the other relies on"
-_CONFLICTS = {
-    ("merge", "combine"): _ONE_WAY,
-    ("merge", "sorted_by"): _ONE_WAY,
-    ("combine", "sorted_by"): _ONE_WAY,
-    ("key", "merge"): _REORDERS,
-    ("key", "combine"): _REORDERS,
-    ("key", "boundary"): _REORDERS,
-}
-
-
-def _columns(selector: Any) -> list[str]:
-    names = [selector] if isinstance(selector, str) else selector
-    named = isinstance(names, (list, tuple)) and all(isinstance(name, str) for name in names)
-    return list(names) if named else []
-
-
-def _getter(selector: Any) -> Any:
-    """Column names select the fields of a Row or a dict too."""
-    return selector if callable(selector) else itemgetter(*_columns(selector))
 
 
 def _name_of(function: Any) -> str:
@@ -235,7 +170,7 @@ class _Run:
         if options.key is not None or options.replay:
             records = safe_to_hold(loop, records)
         tabular = loop.task.tabular or any(
-            map(_columns, (options.key, options.boundary, options.sorted_by))
+            map(columns, (options.key, options.boundary, options.sorted_by))
         )
         if tabular:
             tabular, records = _starts_with_a_frame(records)
@@ -249,11 +184,11 @@ class _Run:
             records = in_pieces(loop, records, boundary)
         else:
             if options.key is not None:
-                key = calls.Key(by_value(_getter(options.key)), _getter(options.key))
+                key = calls.Key(by_value(getter(options.key)), getter(options.key))
             if options.boundary is not None:
-                boundary = Boundary(_getter(options.boundary), _getter(options.boundary))
+                boundary = Boundary(getter(options.boundary), getter(options.boundary))
             if options.sorted_by is not None:
-                order = contracts.Order.of_records(_getter(options.sorted_by), options.reverse)
+                order = contracts.Order.of_records(getter(options.sorted_by), options.reverse)
         divide = replay if options.replay else calls
         outputs = self._iterables(
             divide.keyed(loop, call, records, key)
@@ -275,7 +210,7 @@ class _Run:
                 f"{self._decorated._name} runs on a DataFrame, where {option}= takes column "
                 'names, such as "user" or ["user", "day"], and not a function.'
             )
-        return _columns(selector)
+        return columns(selector)
 
     def _iterables(self, results: Iterator[Any]) -> contracts.Outputs:
         """Leaves out the results that are not records, which foreachPartition ignores."""
