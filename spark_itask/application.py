@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from spark_itask.spark import start_jvm
+
 ZC = {"spark.python.serializer": "zc_serializer.ZCSerializer"}
 OPERATORS = {"spark.itask.operators": "true"}
 _QUIET = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
@@ -22,7 +24,7 @@ def application(
     # local-cluster looks for this, and a pip install of PySpark does not set it.
     os.environ.setdefault("SPARK_SCALA_VERSION", "2.12" if pyspark.__version__ < "4" else "2.13")
     # Settings given when the JVM starts become its defaults for good, so give it none.
-    pyspark.SparkContext._ensure_initialized()
+    start_jvm()
     settings = {**_QUIET, "spark.log.level": "ERROR", **(conf or {})}
     spark_conf = pyspark.SparkConf().setAll(list(settings.items()))
     with pyspark.SparkContext(master, "spark-itask", conf=spark_conf, **options) as sc:

@@ -29,6 +29,13 @@ class _TallyParam:
         return total.add(tally)
 
 
+def start_jvm() -> None:
+    """Without a context, and so without its settings."""
+    from pyspark import SparkContext
+
+    SparkContext._ensure_initialized()
+
+
 def prepare(sc: Any) -> None:
     """Refuses bad settings before the application starts."""
     conf = dict(sc._conf.getAll())

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from spark_itask.cli.requirements import Refusal
+from spark_itask.spark import start_jvm
 
 _CAUSE = re.compile(r"\b(\w*(?:Error|Exception))(?:: (.+)|$)", re.MULTILINE)
 
@@ -22,14 +23,12 @@ class Outcome(NamedTuple):
 
 def start() -> None:
     """Raises Refusal with spark-submit's own complaint if the JVM does not come up."""
-    from pyspark import SparkContext
-
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         sys.stderr.flush()
         terminal = os.dup(2)
         os.dup2(log.fileno(), 2)  # the JVM inherits it
         try:
-            SparkContext._ensure_initialized()
+            start_jvm()
         except RuntimeError as error:
             log.seek(0)
             raise Refusal(f"Spark did not start: {cause(log.read() or str(error))}") from None
