@@ -103,11 +103,11 @@ class Scheduler:
             self.row.claim = claim(decision)
         return decision
 
-    def park(self, name: str, claim: Callable[[Decision], int]) -> Decision:
+    def park(self, name: str, claim: Callable[[Decision], int]) -> None:
         """Sleeps until the task may run. Spark cancels a parked task as any other: by a kill."""
         self.row.state = State.PARKED
         began, logged = time.monotonic(), 0
-        while not (decision := self.consult(claim)).run:
+        while not self.consult(claim).run:
             waited = time.monotonic() - began
             if waited >= 1 + logged * LOG_EVERY:
                 logged += 1
@@ -116,7 +116,6 @@ class Scheduler:
                     f"for {spell(self.row.need)} of this executor's {self.limit}."
                 )
             time.sleep(POLL)
-        return decision
 
     @contextmanager
     def _others(self) -> Iterator[list[Row]]:

@@ -25,9 +25,6 @@ class SortedRuns:
         self._file = SpillFile(loop)
         self._runs: list[DataPartition] = []
 
-    def __len__(self) -> int:
-        return len(self._runs)
-
     def add(self, records: Iterable[Any]) -> None:
         """Adds a run. It stays in memory while the partition manager has room for it."""
         run = DataPartition.in_file(self._file)

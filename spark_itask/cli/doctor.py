@@ -69,7 +69,6 @@ def _examine() -> dict[str, list[Line]]:
     check_master(conf.get("spark.master", ""))
     if python := conf.get("spark.pyspark.python", ""):
         os.environ["PYSPARK_PYTHON"] = python  # as spark-submit does for a script
-    os.environ.setdefault("SPARK_SCALA_VERSION", "2.12" if pyspark.__version__ < "4" else "2.13")
     with pyspark.SparkContext(appName="spark-itask doctor", conf=conf) as sc:
         driver = [
             Line("master", str(sc.master)),

@@ -16,14 +16,14 @@ class Refusal(Exception):
         return [str(self)]
 
 
-def require(module: str, package: str = "") -> Any:
+def require(module: str) -> Any:
     """Imports an optional dependency."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
         if error.name != module.partition(".")[0]:
             raise
-        raise missing(package or error.name) from None
+        raise missing(error.name) from None
 
 
 def missing(package: str) -> Refusal:
