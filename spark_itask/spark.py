@@ -136,7 +136,7 @@ def _describe(context: Any) -> Task:
         tabular=_runs_a_dataframe_function(),
         overhead=application.get("overhead"),
         report_spill=_report_spill,
-        save_accumulators=save_accumulators,
+        save_accumulators=_save_accumulators,
     )
     if directories := os.environ.get("SPARK_LOCAL_DIRS"):
         task.directories = tuple(directories.split(","))
@@ -166,7 +166,7 @@ def _report_spill(in_memory: int, on_disk: int) -> None:
     shuffle.DiskBytesSpilled += on_disk
 
 
-def save_accumulators() -> Callable[[], None]:
+def _save_accumulators() -> Callable[[], None]:
     """Returns the function that puts the user's accumulators back to their present values."""
     from pyspark.accumulators import _accumulatorRegistry
 

@@ -201,7 +201,7 @@ def _unchanged(index: int, records: Any) -> Any:
     return records
 
 
-def input_of(stage: Any) -> tuple[Any, Any]:
+def _input_of(stage: Any) -> tuple[Any, Any]:
     """The JVM's RDD that a PipelinedRDD would read now, and the deserializer for it."""
     handles = vars(stage._prev_jrdd).get("_zc_handles")
     if handles is None or _is_wanted_whole(stage._prev_jrdd.rdd()):
@@ -216,7 +216,7 @@ def _build_stage(build: Any, stage: Any) -> Any:
     # On a twin, because stages that are defined later copy these two fields.
     twin = object.__new__(type(stage))
     vars(twin).update(vars(stage))
-    twin._prev_jrdd, twin._prev_jrdd_deserializer = input_of(stage)
+    twin._prev_jrdd, twin._prev_jrdd_deserializer = _input_of(stage)
     build(twin)
     stage._jrdd_deserializer, stage._id = twin._jrdd_deserializer, twin._id
     stage._jrdd_val = twin._jrdd_val

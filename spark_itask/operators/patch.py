@@ -161,16 +161,15 @@ def _then(rdd: Any, function: Callable[..., Any], *args: Any) -> Any:
     return rdd.mapPartitions(_Task(function, *args), preservesPartitioning=True)
 
 
-def _serializer(sc: Any) -> Any:
-    """zc_serializer's adapter, if it routes this context's shuffles."""
+def _serializer_is_on(sc: Any) -> bool:
     adapter = sys.modules.get("zc_serializer.spark")
-    return adapter if adapter and adapter.plan(sc) is not None else None
+    return adapter is not None and adapter.is_on(sc)
 
 
 def _shuffle(rdd: Any, reducers: int, place: Any) -> Any:
     """partitionBy, but without the serializer its batches are bounded by bytes."""
     sc, partitioner = rdd.ctx, _rdd.Partitioner(reducers, place)
-    if rdd.partitioner == partitioner or reducers < 1 or _serializer(sc):
+    if rdd.partitioner == partitioner or reducers < 1 or _serializer_is_on(sc):
         return rdd.partitionBy(reducers, place)
     codec, is_default = sc._unbatched_serializer, place is _rdd.portable_hash
     keyed = _then(rdd, batching.keyed_frames, codec.dumps, place, is_default, reducers)
