@@ -4,6 +4,9 @@ import threading
 import weakref
 from typing import Protocol
 
+IDLE_ALLOWANCE = 64 << 20
+"""The weight that may wait in memory while no scale loop sets the allowance."""
+
 
 class Waiting(Protocol):
     """Records that no call is using, and that can go to disk at any time."""
@@ -26,7 +29,7 @@ class PartitionManager:
     """Spilled data comes back a batch at a time as it is read, so nothing is spilled twice."""
 
     def __init__(self) -> None:
-        self.allowance = 64 << 20
+        self.allowance = IDLE_ALLOWANCE
         self._filled = _Filled()
 
     def grew(self, partition: Waiting, weight: int) -> None:

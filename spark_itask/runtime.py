@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from spark_itask.limits import Limit, shared_limit
 from spark_itask.monitor import Monitor
-from spark_itask.partition_manager import PartitionManager
+from spark_itask.partition_manager import IDLE_ALLOWANCE, PartitionManager
 from spark_itask.scheduler import Scheduler
 from spark_itask.task import Task, current_task
 
@@ -37,7 +37,7 @@ class Runtime:
         if not self.loops:
             self.monitor.stop()
             self.monitor.read()
-            self.manager.allowance = PartitionManager().allowance
+            self.manager.allowance = IDLE_ALLOWANCE
             self.scheduler.leave(self.monitor.resident)
 
     def limit(self) -> Limit:
