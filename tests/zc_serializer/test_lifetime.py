@@ -242,3 +242,21 @@ def test_a_tuple_that_the_compiler_rewrites_keeps_its_old_items_valid(route):
     del constants, tree
     churn()
     assert kept == ("name", "print")
+
+
+@forms
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("references", [1 << 28, 1 << 29, 1 << 30])
+def test_no_number_of_references_passes_for_none(route, shared, references, newly_pinned):
+    text = "".join(["fill", "er"])
+    kept = cross((text, text if shared else None), route)[0]
+    # What `[kept] * references` does, without its gigabytes.
+    count = ctypes.c_uint32.from_address(id(kept))
+    before = count.value
+    count.value += references - 1
+    try:
+        assert newly_pinned() == 1
+    finally:
+        count.value = before
+    del kept
+    assert newly_pinned() == 0

@@ -37,14 +37,20 @@
 #define ALIGNED(n) (((size_t)(n) + 15) & ~(size_t)15)
 #define GC_HEAD 16 /* two words before a tuple; zero means untracked */
 
-/* Reference counts. An image object starts at IDLE, or at twice that if the image refers to it more
- * than once. It is mortal, so any other count means that something outside still refers to it. */
+/* Reference counts. An image object starts at IDLE. It is mortal, so any other count means that
+ * something outside still refers to it. */
 #define IDLE ((size_t)1 << 29)
 #define COUNT(o) (*(size_t *)(o))
 
-static inline void mark_shared(void *o) {
-    if (COUNT(o) / IDLE == 1) COUNT(o) += IDLE;
-}
+/* Set if the image refers to the object more than once. No number of real references reaches this
+ * bit. It lies above the 32 that decide immortality, and below 3.14's ob_flags. */
+#ifndef Py_REF_DEBUG
+#define SHARED ((size_t)1 << 47)
+#else
+#define SHARED ((size_t)1 << 30) /* a debug build loops over the count of a string it immortalises */
+#endif
+
+static inline void mark_shared(void *o) { COUNT(o) |= SHARED; }
 
 /* Whether anything but its parent, and the caller's `held` references, may lead to `o`. */
 static inline bool is_shared(PyObject *o, size_t held) { return (COUNT(o) & ~IDLE) > 1 + held; }
@@ -58,7 +64,7 @@ static inline void make_permanent(PyObject *o) {
 
 static inline bool in_use(PyObject *o) {
     /* The intern table's references are not counted. */
-    return (COUNT(o) != IDLE && COUNT(o) != 2 * IDLE) ||
+    return (COUNT(o) & ~SHARED) != IDLE ||
            (Py_TYPE(o) == &PyUnicode_Type && ((PyASCIIObject *)o)->state.interned);
 }
 

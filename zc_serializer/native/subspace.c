@@ -26,8 +26,9 @@ static int agrees(PyObject *original) {
                 PyObject_Hash(copy) == PyObject_Hash(original) && !in_use(copy);
     Py_INCREF(copy);
     same = same && in_use(copy) && Py_REFCNT(copy) == (Py_ssize_t)IDLE + 1;
+    mark_shared(copy);
     Py_DECREF(copy);
-    return same;
+    return same && is_shared(copy, 0) && !in_use(copy);
 }
 
 static int check_layout(void) {
