@@ -260,3 +260,21 @@ def test_no_number_of_references_passes_for_none(route, shared, references, newl
         count.value = before
     del kept
     assert newly_pinned() == 0
+
+
+@forms
+@pytest.mark.parametrize(
+    "late", ["atexit.register(use)", "last = type('Last', (), {'__del__': use})()"]
+)
+def test_python_exits_cleanly_when_a_string_becomes_immortal_late(route, late):
+    code = f"""
+import atexit, os, sys
+def use(*_, compile=compile, write=os.write):
+    compile("not late_name", "", "eval")
+    write(1, b"used")
+{late}
+from tests.zc_serializer.wire import cross
+kept = sys.intern(cross("_".join(["late", "name"]), "{route}"))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout) == (0, b"used"), done.stderr

@@ -156,11 +156,25 @@ static void Loader_dealloc(Loader *l) {
     Py_TYPE(l)->tp_free(l);
 }
 
-PyObject *spare_at_exit(PyObject *module, PyObject *unused) {
+static void spare_all(PyObject *unused) {
     for (Loader *l = open_loaders; l; l = l->next)
         if (l->block && !l->copied) block_spare_at_exit(l->block);
     pinned_spare_at_exit();
+}
+
+PyObject *spare_at_exit(PyObject *module, PyObject *unused) {
+    spare_all(NULL);
     Py_RETURN_NONE;
+}
+
+/* Exit handlers, daemon threads and finalisers can still make a string immortal, if only by importing
+ * code that has its name. The interpreter's dictionary is cleared after them, and before the strings. */
+int loader_init(void) {
+    PyObject *dict = PyInterpreterState_GetDict(PyInterpreterState_Get());
+    PyObject *hook = dict ? PyCapsule_New(&open_loaders, NULL, spare_all) : PyErr_NoMemory();
+    int status = hook ? PyDict_SetItemString(dict, "zc_serializer._native", hook) : -1;
+    Py_XDECREF(hook);
+    return status;
 }
 
 PyTypeObject LoaderType = {

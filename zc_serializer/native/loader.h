@@ -29,6 +29,7 @@ void stack_cut(Stack *stack, size_t length);
 
 /* loader.c */
 PyObject *spare_at_exit(PyObject *module, PyObject *unused);
+int loader_init(void);
 
 /* A borrowed reference. */
 static inline PyObject *resolve(Loader *l, const uint8_t *operand) {

@@ -24,7 +24,8 @@ static int fill_module(PyObject *module) {
     PyObject *errors = PyImport_ImportModule("zc_serializer.errors");
     DamagedError = errors ? PyObject_GetAttrString(errors, "DamagedError") : NULL;
     Py_XDECREF(errors);
-    if (!DamagedError || subspace_init(module) < 0 || reduce_init() < 0 || rebuild_init() < 0)
+    if (!DamagedError || subspace_init(module) < 0 || reduce_init() < 0 || rebuild_init() < 0 ||
+        loader_init() < 0)
         return -1;
     PyTypeObject *types[] = {&PagesType, &MappingType, &LoaderType, &PartitionerType};
     for (int i = 0; i < 4; i++)
