@@ -1,6 +1,7 @@
 """The C loops and the portable ones keep one contract."""
 
 import ast
+import mmap
 import os
 import pickle
 import subprocess
@@ -242,9 +243,9 @@ def test_the_sampler_sees_a_peak_that_has_passed():
     native.watch(0)
     try:
         before = native.usage()[1]
-        block = b"x" * (64 << 20)
-        time.sleep(0.1)
-        del block
+        with mmap.mmap(-1, 64 << 20, mmap.MAP_PRIVATE) as block:  # ASan's malloc keeps freed pages
+            block[:: mmap.PAGESIZE] = bytes(len(block) // mmap.PAGESIZE)
+            time.sleep(0.5)
         _, now, _, peak = native.usage()
     finally:
         native.unwatch()
