@@ -54,8 +54,8 @@ class File:
     def address(self, size: int) -> int:
         return RANGE_START + next(self._slots) * size
 
-    def write(self, parts: list[Any], checksum: int = 0, aligned: bool = False) -> Extent:
-        extent = Extent(0, self.size, os.pwritev(self.fd, parts, self.size), checksum)
+    def write(self, data: Any, checksum: int = 0, aligned: bool = False) -> Extent:
+        extent = Extent(0, self.size, os.pwrite(self.fd, data, self.size), checksum)
         self.size += extent.length
         return extent
 
@@ -65,7 +65,7 @@ class File:
     def open(self, table: bytes, extent: Extent) -> tuple[int, int]:
         return self.fd, extent.offset
 
-    def lost(self, table: bytes, extent: Extent, why: str) -> NoReturn:
+    def lost(self, table: bytes, why: str) -> NoReturn:
         raise OSError(why)
 
     def table(self) -> bytes:
@@ -83,7 +83,7 @@ Read = Callable[[Any, list[Extent]], Iterable[Any]]
 
 def _write_segments(file: Any, records: list[Any]) -> list[Extent]:
     handles = ShuffleWriter(file, 1, cloudpickle, cloudpickle.dumps).write(records, hash, True)
-    return [file.write([handle]) for _, handle in handles]
+    return [file.write(handle) for _, handle in handles]
 
 
 def _read_segments(file: Any, handles: list[Extent]) -> Iterator[Any]:
@@ -93,7 +93,7 @@ def _read_segments(file: Any, handles: list[Extent]) -> Iterator[Any]:
 def _batched(dumps: Callable[[Any], Any], loads: Callable[[bytes], Any]) -> tuple[Write, Read]:
     def write(file: Any, records: list[Any]) -> list[Extent]:
         starts = range(0, len(records), BATCH)
-        return [file.write([dumps(records[at : at + BATCH])]) for at in starts]
+        return [file.write(dumps(records[at : at + BATCH])) for at in starts]
 
     return write, lambda file, batches: chain.from_iterable(map(loads, map(file.read, batches)))
 

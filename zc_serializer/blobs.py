@@ -5,7 +5,7 @@ import pickle
 import struct
 from collections import Counter
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from xxhash import xxh3_64_intdigest as checksum
 
@@ -47,7 +47,7 @@ class BlobWriter:
             if type(value) in (bytes, str):
                 self._hold(value, extent)
         else:
-            extent = self._chunks.write([view], key, aligned=len(view) >= _MAPPED_LEAST)
+            extent = self._chunks.write(view, key, aligned=len(view) >= _MAPPED_LEAST)
             self._counts["exchange_bytes"] += len(view)
             if len(self._stored) == _REMEMBERED:
                 self._stored.clear()
@@ -109,7 +109,7 @@ class BlobReader:
         try:
             data = os.pread(fd, extent.length, offset)
         except OSError as error:
-            self._lost(extent, str(error))
+            self._chunks.lost(self.table, str(error))
         if len(data) < extent.length:  # Linux reads 2 GB at most in one call
             return bytes(self.read_into(bytearray, extent))
         self._check(data, extent)
@@ -124,7 +124,7 @@ class BlobReader:
                 while done < len(view) and (read := os.preadv(fd, [view[done:]], offset + done)):
                     done += read
             except OSError as error:
-                self._lost(extent, str(error))
+                self._chunks.lost(self.table, str(error))
             self._check(view[:done], extent)
         return buffer
 
@@ -141,7 +141,4 @@ class BlobReader:
 
     def _check(self, data: Any, extent: Extent) -> None:
         if checksum(data) != extent.checksum:
-            self._lost(extent, "its bytes fail their checksum")
-
-    def _lost(self, extent: Extent, why: str) -> NoReturn:
-        self._chunks.lost(self.table, extent, why)
+            self._chunks.lost(self.table, "its bytes fail their checksum")

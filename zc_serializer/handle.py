@@ -23,6 +23,7 @@ SEGMENT = 6
 SEGMENT_AT = 7
 GLOBAL = 8  # a number that the next segment uses, and the pickle of that class or function
 GLOBAL_AT = 9  # the same, with a blob reference
+IN_A_CHUNK = {BATCH: BATCH_AT, SEGMENT: SEGMENT_AT}
 
 EXTENT = struct.Struct("<IQQQ")
 NUMBER = struct.Struct("<H")

@@ -1,6 +1,5 @@
 """The lifetime of received segments, and how much memory a shuffle may hold."""
 
-import atexit
 import gc
 import sys
 import time
@@ -55,4 +54,3 @@ def _after_collection(phase: str, info: dict[str, int]) -> None:
 
 if not extension.MISSING:
     gc.callbacks.append(_after_collection)
-    atexit.register(extension.native.spare_at_exit)

@@ -136,11 +136,11 @@ class ShuffleWriter:
         """Writes a segment or batch to a chunk, or else leaves it in the handle."""
         if not self._reason:
             try:
-                extent = self._chunks.write([data], checksum(data))
+                extent = self._chunks.write(data, checksum(data))
             except Unavailable as error:
                 self._go_inline(error)
             else:
-                self._add(reducer, tag + 1, handle.EXTENT.pack(*extent))
+                self._add(reducer, handle.IN_A_CHUNK[tag], handle.EXTENT.pack(*extent))
                 self.counts["exchange_bytes"] += len(data)
                 return True
         self._add(reducer, tag, data)

@@ -273,9 +273,9 @@ class _Unread:
 
 def _concatenate(stages: list[Any]) -> Any:
     """The union of Python stages as one Python stage, so that no record crosses the JVM for it."""
-    sc, inputs = stages[0].ctx, [_input_of(stage) for stage in stages]
-    starts = list(accumulate((jrdd.partitions().size() for jrdd, _ in inputs), initial=0))
-    readers = [(stage.func, own[1]) for stage, own in zip(stages, inputs, strict=True)]
+    sc, inputs = stages[0].ctx, [stage._prev_jrdd for stage in stages]
+    starts = list(accumulate((jrdd.partitions().size() for jrdd in inputs), initial=0))
+    readers = [(stage.func, stage._prev_jrdd_deserializer) for stage in stages]
 
     def read(index: int, unread: Iterable[Any]) -> Any:
         side = bisect.bisect_right(starts, index) - 1
@@ -283,15 +283,10 @@ def _concatenate(stages: list[Any]) -> Any:
         return function(index - starts[side], next(iter(unread))(deserializer))
 
     # Not SparkContext.union, which would zip the partitions of inputs that are partitioned alike.
-    parents = sc._jvm.PythonUtils.toSeq([jrdd.rdd() for jrdd, _ in inputs])
-    union = sc._jvm.org.apache.spark.rdd.UnionRDD(sc._jsc.sc(), parents, inputs[0][0].classTag())
+    parents = sc._jvm.PythonUtils.toSeq([jrdd.rdd() for jrdd in inputs])
+    union = sc._jvm.org.apache.spark.rdd.UnionRDD(sc._jsc.sc(), parents, inputs[0].classTag())
     deserializer: Any = _Unread()
     return RDD(union.toJavaRDD(), sc, deserializer).mapPartitionsWithIndex(read)
-
-
-def _input_of(stage: Any) -> tuple[Any, Any]:
-    """The JVM's RDD that a Python stage reads, and its deserializer."""
-    return stage._prev_jrdd, stage._prev_jrdd_deserializer
 
 
 def _cogroup(rdds: list[Any], count: Any) -> Any:

@@ -57,8 +57,7 @@ class Wire:
             return id(self) & ~0xFFFF  # taken
         return RANGE_START + next(_slots) * 4 * size
 
-    def write(self, parts, checksum, aligned=False):
-        data = b"".join(parts)
+    def write(self, data, checksum, aligned=False):
         if self.room is not None and self.size + len(data) > self.room:
             raise Unavailable("The disk is full.")
         offset = self.size + (-self.size % os.sysconf("SC_PAGESIZE") if aligned else 0)
@@ -75,7 +74,7 @@ class Wire:
         assert table == b"table"
         return self.file.fileno(), extent.offset
 
-    def lost(self, table, extent, why):
+    def lost(self, table, why):
         raise ChunkLost(why)
 
     def prefetch(self, table, extents):

@@ -162,11 +162,6 @@ static void spare_all(PyObject *unused) {
     pinned_spare_at_exit();
 }
 
-PyObject *spare_at_exit(PyObject *module, PyObject *unused) {
-    spare_all(NULL);
-    Py_RETURN_NONE;
-}
-
 /* Exit handlers, daemon threads and finalisers can still make a string immortal, if only by importing
  * code that has its name. The interpreter's dictionary is cleared after them, and before the strings. */
 int loader_init(void) {

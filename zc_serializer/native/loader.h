@@ -28,7 +28,6 @@ PyObject *next_record(Loader *l);
 void stack_cut(Stack *stack, size_t length);
 
 /* loader.c */
-PyObject *spare_at_exit(PyObject *module, PyObject *unused);
 int loader_init(void);
 
 /* A borrowed reference. */

@@ -10,7 +10,6 @@ static PyMethodDef functions[] = {
     {"sweep", pages_sweep, METH_NOARGS, NULL},
     {"pinned", pages_pinned, METH_NOARGS, NULL},
     {"bound_waste", pages_bound, METH_O, NULL},
-    {"spare_at_exit", spare_at_exit, METH_NOARGS, NULL},
     {0},
 };
 

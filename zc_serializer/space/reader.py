@@ -66,7 +66,7 @@ class ChunkReader:
             self._give_up(decoded, str(error))
         return fd, extent.offset
 
-    def lost(self, table: bytes, extent: Extent, why: str) -> NoReturn:
+    def lost(self, table: bytes, why: str) -> NoReturn:
         """Has the owner discard that map's output, and raises ChunkLost."""
         self._give_up(_decode(bytes(table)), why)
 

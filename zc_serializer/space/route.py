@@ -94,10 +94,10 @@ def settled(plan: Plan, reducers: int = 1) -> Route | None:
     """The route, if it does not depend on the state of the cluster."""
     if plan.obstacle:
         return inline(plan.obstacle)
-    return _without_a_link(plan, reducers) if plan.local else None
+    return _through_chunks(plan, reducers) if plan.local else None
 
 
-def _without_a_link(plan: Plan, reducers: int) -> Route:
+def _through_chunks(plan: Plan, reducers: int) -> Route:
     if plan.route == "exchange" or reducers <= MOST_IMAGE_REDUCERS:
         return Route(True, True, "")
     reason = f"For over {MOST_IMAGE_REDUCERS} reducers, records are faster in the compact form."
@@ -108,7 +108,7 @@ def choose(plan: Plan, view: View, reducers: int) -> Route:
     if view.trouble:
         return inline(view.trouble)
     if plan.route == "exchange" or (plan.one_host and plan.share and view.shared):
-        return _without_a_link(plan, reducers)
+        return _through_chunks(plan, reducers)
     if not view.verified or view.members < plan.executors:
         return inline("Not every executor's agent has been reached yet.")
     if reducers > MOST_REDUCERS:

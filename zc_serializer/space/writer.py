@@ -1,7 +1,6 @@
 """A map task's side of the exchange space: it appends bytes to chunks that its agent leases."""
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,6 @@ from zc_serializer.space.table import Chunk, Extent, Owner, Table, page_up
 
 RANGE_START, RANGE_SIZE = 0x2000_0000_0000, 0x2000_0000_0000
 _AGENT_SECONDS = 10
-_IOV_MAX = 1024
 
 
 class ChunkWriter:
@@ -67,11 +65,11 @@ class ChunkWriter:
         self._cursor += page_up(size)
         return address
 
-    def write(self, parts: Sequence[Any], checksum: int, aligned: bool = False) -> Extent:
-        """Appends the contiguous buffers as one extent, from a page's start if `aligned`."""
+    def write(self, data: Any, checksum: int, aligned: bool = False) -> Extent:
+        """Appends a buffer of bytes, from a page's start if `aligned`."""
         if self._failure:
             raise Unavailable(self._failure)
-        length = sum(memoryview(part).nbytes for part in parts)
+        length = len(data)
         offset = self._lengths[-1] if self._chunks else 0
         if aligned:
             offset = page_up(offset)
@@ -79,8 +77,7 @@ class ChunkWriter:
             self._lease(length)
             offset = 0
         try:
-            if len(parts) > _IOV_MAX or os.pwritev(self._current, parts, offset) < length:
-                self._write_singly(parts, offset)
+            chunk_file.write_all(self._current, data, offset)
         except OSError as error:
             self._failure = unwritable(error)
             raise Unavailable(self._failure) from None
@@ -115,12 +112,6 @@ class ChunkWriter:
             self._first = self._current = -1
         lengths = list(zip(self._chunks, self._lengths, strict=True))[-1000:]
         Request(self._home, "finish", lengths=lengths).close()
-
-    def _write_singly(self, parts: Sequence[Any], offset: int) -> None:
-        for part in parts:
-            if (view := memoryview(part)).nbytes:
-                chunk_file.write_all(self._current, view.cast("B"), offset)
-                offset += view.nbytes
 
     def _lease(self, least: int) -> None:
         if self._failure:

@@ -42,7 +42,7 @@ def ended(process):
 
 
 def put(writer, data, aligned=False):
-    return writer.write([data], xxhash.xxh3_64_intdigest(data), aligned)
+    return writer.write(data, xxhash.xxh3_64_intdigest(data), aligned)
 
 
 def get(reader, table, extent):

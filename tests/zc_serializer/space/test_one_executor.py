@@ -1,6 +1,5 @@
 """Writer, reader, agent and keeper together, as on local[N]."""
 
-import array
 import mmap
 import os
 import stat
@@ -48,12 +47,6 @@ def test_what_is_written_is_read(executor, writes):
     assert reader.fetched_bytes == 0
     reader.close()
     writer.close(False)
-
-
-def test_parts_may_be_many_and_of_any_item_size(executor):
-    writer = executor.writer(1)
-    for parts in ([array.array("d", [1.5, 2.5]), b"", b"x"], [b"%d" % i for i in range(3000)]):
-        assert writer.read(writer.write(parts, 0)) == b"".join(parts)
 
 
 def test_two_tasks_lay_segments_out_for_different_addresses(executor):

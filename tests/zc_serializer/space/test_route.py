@@ -34,7 +34,7 @@ def test_an_unsafe_configuration_goes_inline_even_against_the_setting(setting):
     writer = ChunkWriter(space.plan, 1, 4)
     assert not (writer.images or writer.blobs or space.environment) and name in writer.reason
     with pytest.raises(Unavailable, match=name):
-        writer.write([b"x"], 0)
+        writer.write(b"x", 0)
 
 
 def test_stock_values_and_cluster_settings_on_local_are_no_obstacle():

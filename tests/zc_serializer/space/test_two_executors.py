@@ -56,7 +56,7 @@ def test_executors_on_one_host_share_files(tmp_path):
         assert os.fstat(fd).st_ino == owner.files()[0].stat().st_ino
         assert reader.fetched_bytes == 0 and other.writer(2).images
         with pytest.raises(ChunkLost, match="its checksum is wrong"):
-            reader.lost(table, extent, "its checksum is wrong")
+            reader.lost(table, "its checksum is wrong")
         assert not index.exists()
 
 
