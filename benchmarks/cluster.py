@@ -16,17 +16,7 @@ from benchmarks import harness, shuffle
 from benchmarks.two_hosts import Cluster, two_hosts
 from spark_itask.application import ZC, application
 
-
-def noise(numbers: Iterable[int]) -> shuffle.Records:
-    """Arrays of 64 KB that do not compress, where those of `shuffle.arrays` shrink to nothing."""
-    import numpy
-
-    base = numpy.random.default_rng(0).random(8192)
-    return ((i, base * (i + 0.5)) for i in numbers)
-
-
-SHAPES = {name: shuffle.CASES[name] for name in ("pairs", "rows", "arrays")}
-SHAPES["noise"] = SHAPES["arrays"]._replace(make=noise)
+SHAPES = {name: shuffle.CASES[name] for name in ("pairs", "rows", "arrays", "noise")}
 LINKS = {"unlimited": None, "2500mbit": 2500, "1000mbit": 1000, "250mbit": 250}
 
 

@@ -43,6 +43,14 @@ def arrays(numbers: Iterable[int]) -> Records:
     return ((i, numpy.full(8192, i, numpy.float64)) for i in numbers)
 
 
+def noise(numbers: Iterable[int]) -> Records:
+    """Arrays of 64 KB that do not compress, where those of `arrays` shrink to nothing."""
+    import numpy
+
+    base = numpy.random.default_rng(0).random(8192)
+    return ((i, base * (i + 0.5)) for i in numbers)
+
+
 def small_arrays(numbers: Iterable[int]) -> Records:
     import numpy
 
@@ -109,6 +117,7 @@ CASES = {
     "rows": Case(rows, 4_000_000),
     "dicts": Case(dicts, 2_000_000),
     "arrays": Case(arrays, 24_000, content=zlib.crc32),
+    "noise": Case(noise, 24_000, content=zlib.crc32),
     "fan-out": Case(pairs, 6_000_000, 2000, 2),
     "small-arrays": Case(small_arrays, 400_000, content=zlib.crc32),
     "texts": Case(texts, 60_000),
