@@ -17,6 +17,7 @@ from spark_itask.portable import fold as fold
 from spark_itask.portable import pack as pack
 from spark_itask.portable import release_reserve as release_reserve
 from spark_itask.portable import take as take
+from spark_itask.portable import trim as trim
 from spark_itask.portable import unpack as unpack
 from spark_itask.portable import unwatch as unwatch
 from spark_itask.portable import usage as usage

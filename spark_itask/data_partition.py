@@ -81,6 +81,8 @@ class DataPartition:
         source = iter(records)
         while (taken := kernel.take(source, BATCH))[0]:
             self._add(*taken)
+            if self._file and self._file.size:  # more will spill, and this batch is still in cache
+                self.serialize()
 
     def has_next(self) -> bool:
         return self.cursor < self._length

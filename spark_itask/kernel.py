@@ -23,6 +23,7 @@ fold = _loops.fold
 pack = _loops.pack
 release_reserve = _loops.release_reserve
 take = _loops.take
+trim = _loops.trim
 unpack = _loops.unpack
 unwatch = _loops.unwatch
 usage = _loops.usage

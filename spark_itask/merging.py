@@ -7,7 +7,6 @@ from typing import Any
 from spark_itask import kernel
 from spark_itask.buckets import Bucket, Buckets, by_hash
 from spark_itask.errors import BrokenPromiseError, brief
-from spark_itask.ledger import Rank
 from spark_itask.monitor import collector_paused
 from spark_itask.scale_loop import ScaleLoop
 from spark_itask.sorted_runs import SortedRuns, by_key
@@ -69,17 +68,17 @@ class MergeTable:
         if self._buckets is None:
             return iter(self._table.items())
         self.serialize()
-        self._loop.rank = Rank.MERGER
+        self._loop.begin_merging()
         runs = SortedRuns(self._loop, by_key(itemgetter(0)))
         waiting = self._buckets.finish()
         while waiting:
             self._loop.admit()
             bucket = waiting.pop()
             with collector_paused():
-                if not self._merge_bucket(bucket, runs):
-                    self._loop.subject = None
-                    waiting += self._buckets.split(bucket, self._loop.room // 4)
+                fits = self._merge_bucket(bucket, runs)
                 self._loop.subject = None
+                if not fits:
+                    waiting += self._buckets.split(bucket, self._loop.room)
         rows = runs.merged()
         if self._heavy:
             heavy = (self._heavy_file.read(*place)[0][0] for _, *place in sorted(self._heavy))

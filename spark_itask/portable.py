@@ -35,6 +35,10 @@ def release_reserve() -> None:
     """Frees some address space, so that a MemoryError can be reported."""
 
 
+def trim() -> None:
+    """Returns what malloc keeps of freed memory, which would count against the limit."""
+
+
 def usage() -> tuple[int, int, int, int]:
     """Address space and private resident bytes now, then their peaks since the last call."""
     info = psutil.Process().memory_info()

@@ -196,12 +196,19 @@ class ScaleLoop:
         if self._must_park:
             self.runtime.manager.reduce()
             self.runtime.monitor.reclaim(collect=False)
+            kernel.trim()
             self._watch = self.runtime.monitor.watch()
             began = time.monotonic()
             self._publish()
             self.runtime.scheduler.park(self.name, self._claim)
             self.count("parks")
             self.count("seconds_parked", time.monotonic() - began)
+
+    def begin_merging(self) -> None:
+        """For after the last call. The room that its memory took is better used on fewer passes."""
+        self.rank = Rank.MERGER
+        kernel.trim()
+        self.admit()
 
     def pressed(self) -> bool:
         """Whether the task should let go of what it has built since the slice began."""

@@ -5,7 +5,6 @@ from typing import Any
 
 from spark_itask import kernel
 from spark_itask.data_partition import DataPartition
-from spark_itask.ledger import Rank
 from spark_itask.scale_loop import ScaleLoop
 from spark_itask.spill_file import SpillFile
 
@@ -26,7 +25,7 @@ class SortedRuns:
         self._runs: list[DataPartition] = []
 
     def add(self, records: Iterable[Any]) -> None:
-        """Adds a run. It stays in memory while the partition manager has room for it."""
+        """Adds a run. Runs stay in memory until the partition manager has spilled one."""
         run = DataPartition.in_file(self._file)
         run.extend(records)
         if len(run):
@@ -34,11 +33,13 @@ class SortedRuns:
 
     def merged(self) -> Iterator[Any]:
         """Every record in order, those of earlier runs first among equals. It empties the runs."""
-        self._loop.rank = Rank.MERGER
-        self._loop.admit()
-        while len(groups := self._groups()) > 1:
+        self._loop.begin_merging()
+        while len(groups := self._groups(self._runs)) > 1:
             self._loop.count("merge passes")
-            self._runs, self._file = [], SpillFile(self._loop)
+            # The last merge has room for some runs as they are, beside this pass's results.
+            spared = max(len(groups[0]) - len(groups), 0)
+            groups = self._groups(self._runs[spared:])
+            self._runs, self._file = self._runs[:spared], SpillFile(self._loop)
             for group in groups:
                 self.add(self._merge(group))
                 self._loop.pressed()
@@ -48,12 +49,12 @@ class SortedRuns:
     def _merge(self, runs: list[DataPartition]) -> Iterator[Any]:
         return self._merger(tuple(run.drain() for run in runs))
 
-    def _groups(self) -> list[list[DataPartition]]:
+    def _groups(self, runs: list[DataPartition]) -> list[list[DataPartition]]:
         """Neighbouring runs, as many as can have a batch each in memory, and at least two."""
         fan_in = 4 if self._loop.forced else FAN_IN // 8 if self._loop.rows else FAN_IN
         groups: list[list[DataPartition]] = [[]]
         weight = 0
-        for run in self._runs:
+        for run in runs:
             weight += run.heaviest
             if len(groups[-1]) >= (2 if weight > self._loop.room * 2 // 3 else fan_in):
                 groups.append([])

@@ -68,14 +68,14 @@ class SpillFile:
         self._name = loop.name if loop else "DataPartition"
         self.directory = _choose(self._task.directories)
         self._descriptor = -1
-        self._size = 0
+        self.size = 0
         self._kept: dict[int, Any] = {}
 
     def write(self, records: list[Any], weight: int, positions: bytes = b"") -> tuple[int, int]:
         """Returns the batch's offset and length. A failed write leaves earlier batches intact."""
         packed = kernel.pack(records)
         body = self._pickle(records) if packed is None else packed
-        offset, length = self._size, _HEADER.size + len(positions) + len(body)
+        offset, length = self.size, _HEADER.size + len(positions) + len(body)
         fields = len(positions), packed is None
         header = _HEADER.pack(_checksum(offset, *fields, positions, body), *fields)
         counts = self._task.tally.counts[self._name]
@@ -92,7 +92,7 @@ class SpillFile:
                 f"{self._name} cannot spill to {self.directory}: {error.strerror}. Free some "
                 "space there, or point spark.local.dir (SPARK_LOCAL_DIRS) at a larger disk."
             ) from error
-        self._size += length
+        self.size += length
         counts["bytes_spilled"] += length
         self._task.report_spill(weight, length)
         return offset, length

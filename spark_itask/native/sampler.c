@@ -3,6 +3,7 @@
 #include "itask.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -136,6 +137,14 @@ static PyObject *release_reserve(PyObject *module, PyObject *unused)
     Py_RETURN_NONE;
 }
 
+static PyObject *trim(PyObject *module, PyObject *unused)
+{
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+    Py_RETURN_NONE;
+}
+
 static PyObject *usage(PyObject *module, PyObject *unused)
 {
     if (open_statm())
@@ -150,6 +159,7 @@ static PyMethodDef functions[] = {
     {"watch", watch, METH_O, NULL},
     {"unwatch", unwatch, METH_NOARGS, NULL},
     {"release_reserve", release_reserve, METH_NOARGS, NULL},
+    {"trim", trim, METH_NOARGS, NULL},
     {"usage", usage, METH_NOARGS, NULL},
     {0},
 };
