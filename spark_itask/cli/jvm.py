@@ -59,7 +59,9 @@ def cause(trace: str) -> str:
     """The innermost error in a mix of Java's and Python's stack traces."""
     in_python = trace.partition("Traceback (most recent call last):")[2].partition("\tat ")[0]
     if found := _CAUSE.findall(in_python or trace):
-        name, message = (part.strip() for part in found[-1])
+        # Java names a program that it cannot run only in the error around the system's own.
+        named = [error for error in found if error[1].startswith("Cannot run program")]
+        name, message = (part.strip() for part in (named or found)[-1])
         if name in ("Error", "SparkException") or not message:
             return str(message or name)
         return f"{name}: {message}"
