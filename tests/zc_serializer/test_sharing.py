@@ -128,7 +128,7 @@ def test_a_widely_shared_value_costs_a_bounded_amount_and_keeps_its_inner_sharin
     copies = {id(whole): whole for _, (whole, _) in received}
     assert len(copies) < 60
     assert all(whole == table for whole in copies.values())
-    assert 0 < wire.counts["pickled_records"] < 4000
+    assert 3500 < wire.counts["pickled_records"] < 4000
 
 
 def test_a_repeated_value_that_points_out_of_itself_is_never_one_copy():

@@ -11,9 +11,10 @@
 /* Work is in bytes of program, or what takes as long: about a nanosecond each. */
 #define WORTH_TRACKING 256
 #define COPIES_MOST (4 << 20)
-#define REWORK_MOST (64 << 20)
+#define REWORK_MOST (32 << 20)
 #define REWORK_A_RECORD 256 /* part of what a record saves over stock */
 #define SHIPPED_BYTE 8       /* one that goes through Spark's shuffle */
+#define NOTED_OBJECT 48      /* a list, dict or instance, whose identity is tracked */
 #define SURELY_LARGE 1024   /* items */
 
 static void evict(Writer *w, Repeat *repeat) {
@@ -89,7 +90,7 @@ static int rewrite(Writer *w, Repeat *repeat) {
     if (status < 0) return FAILED;
 
     size_t length = w->scratch.length;
-    work = w->work - work + length;
+    work = w->work - work + length + NOTED_OBJECT * (w->notes - notes);
     if (repeat->program) {
         size_t old = overlap(repeat->program, &w->scratch);
         if (old == length && length == (size_t)Py_SIZE(repeat->program)) {
