@@ -165,7 +165,8 @@ def by_hand(program: Program, n: int, survived: int) -> Row:
 def _plain_digest(name: str, n: int) -> Any:
     gc.disable()
     program = PROGRAMS[name]
-    return digest(program)(program.function(program.records(n)))
+    function = sorted if name == "heap sort" else program.function  # the same, far sooner
+    return digest(program)(function(program.records(n)))
 
 
 def growth(name: str, n: int) -> Row:
