@@ -19,6 +19,7 @@ from spark_itask.portable import release_reserve as release_reserve
 from spark_itask.portable import take as take
 from spark_itask.portable import trim as trim
 from spark_itask.portable import unpack as unpack
+from spark_itask.portable import unpack_lazily as unpack_lazily
 from spark_itask.portable import unwatch as unwatch
 from spark_itask.portable import usage as usage
 from spark_itask.portable import watch as watch

@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
+from operator import length_hint
 from typing import Any
 
 from spark_itask import kernel
@@ -39,8 +40,6 @@ class DataPartition:
         self.held = 0
         """The weight of the records that `serialize` would move to disk."""
         self.weight = 0
-        self.heaviest = 0
-        """The weight of the heaviest batch, which is what reading holds at a time."""
         self._manager = runtime().manager
         self._file: SpillFile | None = None
         self._length = self._loaded = 0
@@ -81,8 +80,6 @@ class DataPartition:
         source = iter(records)
         while (taken := kernel.take(source, BATCH))[0]:
             self._add(*taken)
-            if self._file and self._file.size:  # more will spill, and this batch is still in cache
-                self.serialize()
 
     def has_next(self) -> bool:
         return self.cursor < self._length
@@ -104,7 +101,7 @@ class DataPartition:
                 if self._spilled is None:
                     self._spilled = Extents(self._file or _shared_file())
                 batch, weight = self._batches[0]
-                self._spilled.append(batch, weight)
+                self._write(self._spilled, batch, weight)
                 self._batches.popleft()
                 self.held -= weight
 
@@ -127,21 +124,26 @@ class DataPartition:
             self._batches[-1] = last, last_weight + weight
         else:
             self._batches.append((batch, weight))
-        self.heaviest = max(self.heaviest, self._batches[-1][1])
         self._manager.grew(self, weight)
+
+    def _write(self, spilled: Extents, batch: list[Any], weight: int) -> None:
+        spilled.append(batch, weight)
+
+    def _read(self, spilled: Extents, index: int) -> Any:
+        return spilled[index][0]
 
     def _next_batch(self) -> list[Any]:
         batch: list[Any] = []
         with self._lock:
             if self._spilled is not None:
-                batch = self._spilled[self._next_spilled][0]
+                batch = self._read(self._spilled, self._next_spilled)
                 self._next_spilled += 1
                 if self._next_spilled == len(self._spilled):
                     self._spilled, self._next_spilled = None, 0
             elif self._batches:
                 batch, weight = self._batches.popleft()
                 self.held -= weight
-        self._loaded += len(batch)
+        self._loaded += length_hint(batch)
         return batch
 
     def drain(self) -> Iterator[Any]:

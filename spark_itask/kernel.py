@@ -25,6 +25,7 @@ release_reserve = _loops.release_reserve
 take = _loops.take
 trim = _loops.trim
 unpack = _loops.unpack
+unpack_lazily = _loops.unpack_lazily
 unwatch = _loops.unwatch
 usage = _loops.usage
 watch = _loops.watch

@@ -1,5 +1,6 @@
 """The merge= contract: one pair a key, in order of first appearance, however much is spilled."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import Any
@@ -71,14 +72,18 @@ class MergeTable:
         self._loop.begin_merging()
         runs = SortedRuns(self._loop, by_key(itemgetter(0)))
         waiting = self._buckets.finish()
+        misfit: dict[int, int] = {}  # by depth, the weight of the first bucket that was too heavy
         while waiting:
             self._loop.admit()
             bucket = waiting.pop()
+            # Buckets that were dealt together are alike, and a merge that fails is work wasted.
+            alike = bucket.divisible and bucket.weight > 0.9 * misfit.get(bucket.depth, math.inf)
             with collector_paused():
-                fits = self._merge_bucket(bucket, runs)
+                fits = not alike and self._merge_bucket(bucket, runs)
                 self._loop.subject = None
                 if not fits:
-                    waiting += self._buckets.split(bucket, self._loop.room)
+                    misfit.setdefault(bucket.depth, bucket.weight)
+                    waiting += self._buckets.split(bucket, self._loop.room // 4)
         rows = runs.merged()
         if self._heavy:
             heavy = (self._heavy_file.read(*place)[0][0] for _, *place in sorted(self._heavy))

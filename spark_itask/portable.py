@@ -293,3 +293,8 @@ def pack(batch: list[Any], /) -> bytes | None:
 
 def unpack(data: memoryview, /) -> list[Any]:
     raise ValueError("these bytes did not come from pack()")
+
+
+def unpack_lazily(data: bytes, /) -> Iterator[Any]:
+    """The records of `unpack`, each built only when it is asked for."""
+    return iter(unpack(memoryview(data)))

@@ -6,14 +6,47 @@ from typing import Any
 from spark_itask import kernel
 from spark_itask.data_partition import DataPartition
 from spark_itask.scale_loop import ScaleLoop
-from spark_itask.spill_file import SpillFile
+from spark_itask.spill_file import BATCH, Extents, SpillFile
 
-FAN_IN = 256
+FAN_IN = 4096
+FRAMES_FAN_IN = 32
+_READER = 1 << 10  # bytes that reading a run takes, besides its records
 Merger = Callable[[tuple[Iterator[Any], ...]], Iterator[Any]]
 
 
 def by_key(key: Callable[[Any], Any] | None, reverse: bool = False) -> Merger:
     return lambda runs: kernel.Merge(runs, key, reverse)
+
+
+class _Run(DataPartition):
+    """Only for `drain`. Its spilled records stay packed until their turn in the merge.
+
+    So far more runs fit in one pass, and a record is still in the cache when it is used.
+    """
+
+    def __init__(self, file: SpillFile) -> None:
+        super().__init__()
+        self._file = self._shared = file
+        self._needed = 0
+
+    @property
+    def needed(self) -> int:
+        """The most memory that reading it holds at a time."""
+        return _READER + max([self._needed, *(weight for _, weight in self._batches)])
+
+    def _add(self, batch: list[Any], weight: int) -> None:
+        super()._add(batch, weight)
+        if self._shared.size:  # more will spill, and this batch is still in the cache
+            self.serialize()
+
+    def _write(self, spilled: Extents, batch: list[Any], weight: int) -> None:
+        length = spilled.append(batch, weight)
+        if length <= BATCH and not spilled.file.has_pickles:
+            weight = length + max(map(kernel.weigh, batch))
+        self._needed = max(self._needed, weight)
+
+    def _read(self, spilled: Extents, index: int) -> Any:
+        return spilled.stream(index)
 
 
 class SortedRuns:
@@ -22,11 +55,11 @@ class SortedRuns:
     def __init__(self, loop: ScaleLoop, merger: Merger) -> None:
         self._loop, self._merger = loop, merger
         self._file = SpillFile(loop)
-        self._runs: list[DataPartition] = []
+        self._runs: list[_Run] = []
 
     def add(self, records: Iterable[Any]) -> None:
         """Adds a run. Runs stay in memory until the partition manager has spilled one."""
-        run = DataPartition.in_file(self._file)
+        run = _Run(self._file)
         run.extend(records)
         if len(run):
             self._runs.append(run)
@@ -46,18 +79,18 @@ class SortedRuns:
         self._runs, self._file = [], SpillFile(self._loop)
         return self._merge(groups[0])
 
-    def _merge(self, runs: list[DataPartition]) -> Iterator[Any]:
+    def _merge(self, runs: list[_Run]) -> Iterator[Any]:
         return self._merger(tuple(run.drain() for run in runs))
 
-    def _groups(self, runs: list[DataPartition]) -> list[list[DataPartition]]:
+    def _groups(self, runs: list[_Run]) -> list[list[_Run]]:
         """Neighbouring runs, as many as can have a batch each in memory, and at least two."""
-        fan_in = 4 if self._loop.forced else FAN_IN // 8 if self._loop.rows else FAN_IN
-        groups: list[list[DataPartition]] = [[]]
+        fan_in = 4 if self._loop.forced else FRAMES_FAN_IN if self._loop.rows else FAN_IN
+        groups: list[list[_Run]] = [[]]
         weight = 0
         for run in runs:
-            weight += run.heaviest
+            weight += run.needed
             if len(groups[-1]) >= (2 if weight > self._loop.room * 2 // 3 else fan_in):
                 groups.append([])
-                weight = run.heaviest
+                weight = run.needed
             groups[-1].append(run)
         return groups

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -69,12 +69,14 @@ class SpillFile:
         self.directory = _choose(self._task.directories)
         self._descriptor = -1
         self.size = 0
+        self.has_pickles = False
         self._kept: dict[int, Any] = {}
 
     def write(self, records: list[Any], weight: int, positions: bytes = b"") -> tuple[int, int]:
         """Returns the batch's offset and length. A failed write leaves earlier batches intact."""
         packed = kernel.pack(records)
         body = self._pickle(records) if packed is None else packed
+        self.has_pickles |= packed is None
         offset, length = self.size, _HEADER.size + len(positions) + len(body)
         fields = len(positions), packed is None
         header = _HEADER.pack(_checksum(offset, *fields, positions, body), *fields)
@@ -99,6 +101,17 @@ class SpillFile:
 
     def read(self, offset: int, length: int) -> tuple[list[Any], bytes]:
         """The records and positions of one batch, as new objects."""
+        body, is_pickle, positions = self._checked(offset, length)
+        return _decode(body, is_pickle), positions
+
+    def stream(self, offset: int, length: int) -> Iterable[Any]:
+        """A batch's records, built one by one if it is packed into BATCH bytes or fewer."""
+        body, is_pickle, _ = self._checked(offset, length)
+        if is_pickle or length > BATCH:
+            return _decode(body, is_pickle)
+        return kernel.unpack_lazily(bytes(body))
+
+    def _checked(self, offset: int, length: int) -> tuple[memoryview, bool, bytes]:
         try:
             data = os.pread(self._descriptor, length, offset)
             while len(data) < length and (
@@ -114,7 +127,7 @@ class SpillFile:
         body = memoryview(data)[_HEADER.size + listed :]
         if checksum != _checksum(offset, listed, is_pickle, positions, body):
             raise self._damaged("a checksum does not match")
-        return pickle.loads(body) if is_pickle else kernel.unpack(body), positions
+        return body, is_pickle, positions
 
     def _open(self) -> None:
         with tempfile.TemporaryFile(prefix="itask-", dir=self.directory, buffering=0) as file:
@@ -135,6 +148,11 @@ class SpillFile:
             f"A spill file of {self._name} in {self.directory} is damaged: {how}. Check that "
             "disk, or point spark.local.dir (SPARK_LOCAL_DIRS) at another."
         )
+
+
+def _decode(body: memoryview, is_pickle: bool) -> list[Any]:
+    records: list[Any] = pickle.loads(body) if is_pickle else kernel.unpack(body)
+    return records
 
 
 def _checksum(
@@ -160,5 +178,10 @@ class Extents:
     def __iter__(self) -> Iterator[tuple[list[Any], bytes]]:
         return map(self.__getitem__, range(len(self)))
 
-    def append(self, records: list[Any], weight: int, positions: bytes = b"") -> None:
+    def stream(self, index: int) -> Iterable[Any]:
+        return self.file.stream(self._places[2 * index], self._places[2 * index + 1])
+
+    def append(self, records: list[Any], weight: int, positions: bytes = b"") -> int:
+        """Returns the bytes written."""
         self._places.extend(self.file.write(records, weight, positions))
+        return self._places[-1]

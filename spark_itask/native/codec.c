@@ -1,6 +1,6 @@
 /* Spills batches of built-in values several times faster than pickle, which takes all the rest.
  * The bytes are only ever read by the process that wrote them, after their checksum. */
-#include "itask.h"
+#include "operators.h"
 
 enum { NONE, FALSE, TRUE, INT32, INT64, FLOAT, ASCII, TEXT, BYTES, TUPLE, LIST, DICT };
 enum { DEPTH = 8, SHARED = 16, LONG_LENGTH = 255, MOST_COPIED = 1 << 20, HEADER = 48 };
@@ -284,9 +284,42 @@ static PyObject *unpack(PyObject *module, PyObject *data)
     return batch;
 }
 
+/* `at` is the next record's offset in the bytes. After an error it still is. */
+static PyObject *unpack_next(Stream *stream)
+{
+    const char *data = PyBytes_AS_STRING(stream->held[0]);
+    Reader reader = {data + stream->at, data + PyBytes_GET_SIZE(stream->held[0])};
+    if (!stream->option)
+        return NULL;
+    int collecting = PyGC_Disable();
+    PyObject *record = read_value(&reader, 1);
+    if (collecting)
+        PyGC_Enable();
+    if (record) {
+        __builtin_prefetch(reader.at + 64);
+        stream->at = reader.at - data;
+        stream->option--;
+    }
+    return record;
+}
+
+static PyObject *unpack_lazily(PyObject *module, PyObject *data)
+{
+    if (!PyBytes_Check(data))
+        return PyErr_Format(PyExc_TypeError, "unpack_lazily() needs bytes");
+    Reader reader = {PyBytes_AS_STRING(data), PyBytes_AS_STRING(data) + PyBytes_GET_SIZE(data)};
+    char tag;
+    Py_ssize_t count = get(&reader, &tag, 1) && tag == LIST ? get_length(&reader, 1) : -1;
+    PyObject *stream = count < 0 ? malformed() : stream_new(unpack_next, data, NULL, count);
+    if (stream)
+        ((Stream *)stream)->at = reader.at - PyBytes_AS_STRING(data);
+    return stream;
+}
+
 static PyMethodDef functions[] = {
     {"pack", pack, METH_O, NULL},
     {"unpack", unpack, METH_O, NULL},
+    {"unpack_lazily", unpack_lazily, METH_O, NULL},
     {0},
 };
 

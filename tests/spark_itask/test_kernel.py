@@ -42,13 +42,16 @@ PAIRS = st.lists(st.tuples(st.integers(-3, 9) | st.sampled_from([1.0, "a", None]
 @given(st.lists(VALUES, max_size=5))
 def test_a_packed_batch_comes_back_the_same(batch):
     assert ascii(native.unpack(native.pack(batch))) == ascii(batch)
+    assert ascii(list(native.unpack_lazily(native.pack(batch)))) == ascii(batch)
 
 
 @given(st.lists(VALUES, min_size=1, max_size=3), st.data())
 def test_a_truncated_batch_is_refused(batch, data):
     packed = native.pack(batch)
-    with pytest.raises(ValueError, match="did not come from pack"):
-        native.unpack(packed[: data.draw(st.integers(0, len(packed) - 1))])
+    truncated = packed[: data.draw(st.integers(0, len(packed) - 1))]
+    for unpack in (native.unpack, native.unpack_lazily):
+        with pytest.raises(ValueError, match="did not come from pack"):
+            list(unpack(truncated))
 
 
 def test_what_packing_would_change_is_left_to_pickle():
@@ -216,6 +219,7 @@ def test_a_failed_allocation_gives_a_memory_error_or_the_right_answer():
     for work in [
         lambda: native.pack(pairs),
         lambda: native.unpack(packed),
+        lambda: list(native.unpack_lazily(packed)),
         lambda: native.take(iter(pairs), 1 << 30),
         lambda: native.deal(pairs, places, None, 0, 8),
         lambda: (native.fold(table := {}, pairs, add, places), table),

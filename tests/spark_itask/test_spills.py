@@ -8,16 +8,19 @@ import random
 import resource
 from collections import defaultdict
 from dataclasses import dataclass
-from operator import add
+from itertools import chain
+from operator import add, itemgetter
 
 import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_itask import DataPartition, SpillError, interruptible
+from spark_itask import DataPartition, SpillError, interruptible, kernel
 from spark_itask.counters import TIMELINE_LENGTH, Sample, Tally
 from spark_itask.partition_manager import PartitionManager
+from spark_itask.scale_loop import ScaleLoop
+from spark_itask.sorted_runs import SortedRuns, by_key
 from spark_itask.spill_file import SpillFile
 from spark_itask.task import Task, simulate
 from tests.spark_itask.forcing import MB, cut_at, in_child
@@ -180,3 +183,24 @@ def test_the_timeline_is_bounded_and_keeps_the_peak():
     assert len(timeline) <= TIMELINE_LENGTH
     assert [sample.time for sample in timeline if sample.memory == 900] == [77]
     assert [round(sample.time, -3) for sample in timeline if sample.interrupted] == [5000]
+
+
+@pytest.mark.parametrize(
+    ("last", "one_pass"),
+    [(None, True), ([None] * 6000, False), ({1}, False)],
+    ids=["packed", "with a heavy record", "pickled"],
+)
+def test_a_pass_takes_as_many_runs_as_it_has_room_to_read(last, one_pass):
+    passes = []
+    with ScaleLoop("sort") as loop:
+        loop.count = lambda counter, amount=1: passes.append(counter)
+        loop.begin_merging = lambda: None
+        loop.room, loop.runtime.manager.allowance = 4 << 20, 0
+        runs = SortedRuns(loop, by_key(itemgetter(0)))
+        rows = [
+            [(i // 2, run, None) for i in range(200)] + [(999, run, last)] for run in range(200)
+        ]
+        for run in rows:
+            runs.add(run)
+        assert list(runs.merged()) == sorted(chain(*rows), key=itemgetter(0))
+    assert (not passes) == (one_pass and kernel.NATIVE)
