@@ -13,6 +13,8 @@ from spark_itask.cli.requirements import Refusal
 from spark_itask.spark import start_jvm
 
 _CAUSE = re.compile(r"\b(\w*(?:Error|Exception))(?:: (.+)|$)", re.MULTILINE)
+# Their own causes are a bare errno and a bare EOFException.
+_TELLING = re.compile(r"Cannot run program .*|Python worker exited unexpectedly \(crashed\)")
 
 
 class Outcome(NamedTuple):
@@ -58,10 +60,10 @@ def attempt(sc: Any, job: Callable[[], Any], patience: float) -> Outcome:
 def cause(trace: str) -> str:
     """The innermost error in a mix of Java's and Python's stack traces."""
     in_python = trace.partition("Traceback (most recent call last):")[2].partition("\tat ")[0]
+    if not in_python and (telling := _TELLING.search(trace)):
+        return telling[0]
     if found := _CAUSE.findall(in_python or trace):
-        # Java names a program that it cannot run only in the error around the system's own.
-        named = [error for error in found if error[1].startswith("Cannot run program")]
-        name, message = (part.strip() for part in (named or found)[-1])
+        name, message = (part.strip() for part in found[-1])
         if name in ("Error", "SparkException") or not message:
             return str(message or name)
         return f"{name}: {message}"

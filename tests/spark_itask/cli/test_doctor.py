@@ -82,6 +82,15 @@ def test_half_an_address(master):
             "Caused by: java.io.IOException: Broken pipe",
             "MemoryError",
         ),
+        (
+            ": SparkException: Job aborted: SparkException: Python worker exited unexpectedly "
+            "(crashed). Consider this.\nCaused by: java.io.EOFException",
+            "Python worker exited unexpectedly (crashed)",
+        ),
+        (
+            ': IOException: Cannot run program "py": error=2\nCaused by: IOException: error=2',
+            'Cannot run program "py": error=2',
+        ),
         (": org.apache.spark.SparkException: Bad URL\n\tat a.B(B.scala:1)", "Bad URL"),
         (
             "WARNING: a warning\nError: Unrecognized option: --x\n\nUsage:",
