@@ -142,6 +142,8 @@ class Chain:
         groups: Iterator[tuple[Hashable, Iterable[Any]]] = iter([(None, records)])
         for task in self._tasks:
             loop = ScaleLoop(type(task).__name__, slow_start=not isinstance(task, MITask))
+            if isinstance(task, MITask):
+                loop.ceiling = None  # it ends only when one slice takes all that is left
             loop.cuts &= loop.task.settings.enabled
             run = _merge if isinstance(task, MITask) else _scale
             partitions = kernel.Outflow(_once(run(loop, task, groups)), loop)  # type: ignore[arg-type]

@@ -18,6 +18,7 @@ from types import TracebackType
 from typing import Any
 
 from spark_itask import kernel, limits
+from spark_itask.ceiling import Ceiling
 from spark_itask.counters import Sample
 from spark_itask.errors import CannotFitError, SpillError, brief
 from spark_itask.kernel import Gate
@@ -79,6 +80,7 @@ class ScaleLoop:
         """Names what is being held, for the error if it cannot fit."""
         self.headroom = self.room = LEAST_ROOM
         self.pacer = SlowStart() if slow_start else None
+        self.ceiling: Ceiling | None = Ceiling()
         self._forced_lengths = self.task.forced_lengths() if self.forced else None
         self._gate: Gate | None = None
         self._rows_read = 0
@@ -120,7 +122,10 @@ class ScaleLoop:
 
     def cap(self) -> int:
         """The weight of input that one call may have."""
-        return self.pacer.cap(self.room) if self.pacer and self.cuts else 1 << 62
+        if not (self.cuts and self.ceiling):
+            return 1 << 62
+        most = self.ceiling.weight
+        return min(self.pacer.cap(self.room), most) if self.pacer else most
 
     def forced_length(self) -> int | None:
         """The records in the next slice under spark.itask.forceInterrupts."""
@@ -267,6 +272,8 @@ class ScaleLoop:
         self._gate = None
         if self.pacer:
             self.pacer.learn(gate.weight, watch.peak_growth, watch.growth)
+        if self.ceiling:
+            self.ceiling.learn(gate.weight, watch.growth, self.room)
 
     def _read_so_far(self) -> int:
         return self._rows_read if self.rows else self._gate.count if self._gate else 0
@@ -374,7 +381,7 @@ class _Cutter:
                 return "force"
             if gate.count % 64 and weight < CHECK_EVERY // 64:
                 return ""
-        if loop.pressed():
+        if loop.pressed() or (loop.ceiling and gate.weight + weight > loop.ceiling.weight):
             return "pressure"
         if loop._must_park:
             return "the scheduler"

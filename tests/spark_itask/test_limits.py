@@ -3,6 +3,7 @@
 import pytest
 
 from spark_itask import limits
+from spark_itask.ceiling import Ceiling
 from spark_itask.monitor import Signal, signal_for
 from spark_itask.runtime import current_limit
 from spark_itask.settings import Settings, overhead_allowance
@@ -134,3 +135,22 @@ def test_slow_start_fills_the_room_and_never_the_headroom(cost, stays_resident):
         pacer.learn(weight, growth, growth * stays_resident)
     assert max(peaks) < 90 * MB
     assert min(peaks[-20:]) > 10 * MB
+
+
+@pytest.mark.parametrize("drift", [1, 1.001, 1.02])
+def test_the_ceiling_stops_slices_that_reuse_what_is_kept(drift):
+    ceiling, kept, cost = Ceiling(), 0, 1
+    for _ in range(100):
+        room, cost = int(0.45 * (100 * MB - kept)), cost * drift
+        weight = min(int((kept + room) / cost), ceiling.weight)
+        left = max(int(weight * cost) - kept, 0)
+        kept += left
+        ceiling.learn(weight, left, room)
+    assert 45 * MB < weight * cost <= kept + 1 < 95 * MB
+
+
+def test_a_model_that_the_first_call_loads_sets_no_ceiling():
+    ceiling = Ceiling()
+    for left in (500 * MB, 0, 100_000, 0):
+        ceiling.learn(MB, left, 20 * MB)
+    assert ceiling.weight == Ceiling().weight

@@ -8,10 +8,12 @@ from contextlib import closing
 from operator import add, itemgetter
 
 import pytest
+from pyspark.resultiterable import ResultIterable
 
 from benchmarks.itask import digest
 from benchmarks.programs import PROGRAMS
 from spark_itask import CannotFitError, interruptible, kernel, monitor
+from spark_itask.operators import combining, grouping, running, sorting
 from spark_itask.settings import Settings
 from tests.spark_itask.forcing import MB, in_child
 
@@ -39,6 +41,33 @@ def test_the_papers_programs(name):
     )
     assert output == expected
     assert stats.interrupts and stats.bytes_spilled
+
+
+OPERATORS = {
+    "combine": (combining.combine, combining.Aggregator("x", None, add, add, lambda f: f)),
+    "group": (grouping.group, grouping.Grouping("x", 1, "results", (ResultIterable, False))),
+    "sort": (sorting.sort, "x", None, False),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_operators_slices_do_not_creep_up_to_the_limit(name):
+    def job():
+        pairs = ((f"key{i}", (0, [i])) for i in range(1_500_000))
+        return sum(1 for _ in running.run(*OPERATORS[name], pairs))
+
+    count, stats = in_child(job, 24 * MB)
+    assert (count, stats.interrupts > 20) == (1_500_000, True)
+
+
+def test_slices_that_each_need_a_little_more_do_not_creep_up_to_the_limit():
+    @interruptible(merge=add)
+    def longer_and_longer(numbers):
+        table = {n: "x" * (n // 5000) for n in numbers}
+        return ((n, len(text)) for n, text in table.items() if n % 50 == 0)
+
+    count, stats = in_child(lambda: sum(1 for _ in longer_and_longer(range(2_000_000))), 24 * MB)
+    assert (count, stats.interrupts > 20) == (40_000, True)
 
 
 def test_a_peak_after_the_input_ends():
