@@ -8,7 +8,7 @@ from zc_serializer.settings import spell
 from zc_serializer.space.plan import Plan
 
 # Below this many bytes a second, what Spark's compression may save outweighs the copies it costs.
-SLOW_LINK = 50 << 20
+SLOW_LINK = 150 << 20
 # Each pair of a map and a reducer costs a request, where Spark fetches many blocks in one.
 MOST_REDUCERS = 2000
 # A writer's staging is divided among the reducers, and images fill a small share too often.
