@@ -16,6 +16,10 @@ _PAGE = r'"?(\d{1,30})(?:\.0)?"?'
 _EDGE = re.compile(rf"{_PAGE}(?:\s*([,;|])\s*|\s+){_PAGE}(?:$|(?(2)\s*\2|\s))")
 _NUMBER = re.compile(r"\b\d")
 _TARGET_FIRST = re.compile(r'"?(target|to|dst|destination)(?![a-z])', re.IGNORECASE)
+# Like a comment or an edge: SNAP's header reversed, a spreadsheet's error, an unquoted 1,000.
+_MISLEADING = re.compile(
+    r"#\s*ToNodeId|#(?:REF!|N/A|VALUE!|DIV/0!|NAME\?|NUM!)|\d+,(?:\d+,0\d\d|0\d\d,\d+)\b"
+)
 _LINKS_A_LINE = 8
 
 
@@ -37,6 +41,11 @@ def read(path: str | Path) -> Iterator[Edge]:
     for file in text_files.files(path):
         in_header = True
         for number, line in text_files.lines(file):
+            if _MISLEADING.match(line):
+                raise Refusal(
+                    f"{file}, line {number}: {line[:60]!r} could be misread. Give two page numbers "
+                    "a line, the source first, with no commas or leading zeros in them."
+                )
             if line.strip(',;|" \t')[:1] in ("", "#", "%"):
                 continue
             if edge := _EDGE.match(line):

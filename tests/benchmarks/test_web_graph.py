@@ -34,6 +34,10 @@ def test_edge_lists_as_people_save_them(tmp_path, text):
         ("NaN,2\n1,3\n", "line 1"),
         ("1 2\na b\n", "line 2"),
         ("target,source\n2,1\n", "line 1.*the source first"),
+        ("# ToNodeId\tFromNodeId\n2\t1\n", "line 1.*the source first"),
+        ("1,3\n#REF!,2\n", "line 2"),
+        ("1,3\n20,1,000\n", "line 2.*no commas"),
+        ("1,3\n3,000,1\n", "line 2.*no commas"),
         ("# only this\n", "holds no edges"),
     ],
 )
