@@ -50,6 +50,7 @@ _ATOMS = (
 )
 _WRAPPERS = (classmethod, staticmethod, property)
 _WRAPPED = ("__func__", "fget", "fset")
+_ANNOTATORS = ("__annotate__", "__annotate_func__")  # from 3.14; they hold the class's namespace
 _GENERATORS = tuple(str(module.__file__) for module in (collections, dataclasses, reprlib))
 
 
@@ -137,7 +138,7 @@ def _attributes(cls: type) -> list[Any]:
         *(
             value
             for name, value in vars(cls).items()
-            if isinstance(value, (types.FunctionType, *_WRAPPERS))
+            if (isinstance(value, (types.FunctionType, *_WRAPPERS)) and name not in _ANNOTATORS)
             or not ((name.startswith("_") and name.endswith("_")) or name == "_field_defaults")
         ),
     ]

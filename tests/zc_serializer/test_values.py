@@ -10,6 +10,7 @@ import struct
 import sys
 import threading
 
+import cloudpickle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -191,7 +192,9 @@ def test_a_pickle_hook_that_empties_its_list_does_no_harm():
             return int, ()
 
     items = [Emptying(), *map(str, range(1000, 1100))]
-    assert cross(items) == [0]
+    received = cross(items)
+    items[:] = [Emptying(), *map(str, range(1000, 1100))]
+    assert received == pickle.loads(cloudpickle.dumps([(0, items)]))[0][1]
 
 
 def test_stop_iteration_from_a_class_does_not_end_the_segment():
