@@ -10,7 +10,6 @@ import struct
 import sys
 import threading
 
-import cloudpickle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -192,9 +191,8 @@ def test_a_pickle_hook_that_empties_its_list_does_no_harm():
             return int, ()
 
     items = [Emptying(), *map(str, range(1000, 1100))]
-    received = cross(items)
-    items[:] = [Emptying(), *map(str, range(1000, 1100))]
-    assert received == pickle.loads(cloudpickle.dumps([(0, items)]))[0][1]
+    # From 3.14 pickle refuses a list that changes, and the second try finds it empty.
+    assert cross(items) == ([0] if sys.version_info < (3, 14) else [])
 
 
 def test_stop_iteration_from_a_class_does_not_end_the_segment():
