@@ -4,7 +4,7 @@ A slice reuses what earlier ones have left, which the monitor cannot see, and ma
 own room. Left alone, each would be larger than the last, until the worker met its limit.
 """
 
-from spark_itask.slow_start import FIRST, SMALL
+from spark_itask.slow_start import FIRST, SMALL, Footprint
 
 BACK_OFF = 0.7
 
@@ -12,14 +12,13 @@ BACK_OFF = 0.7
 class Ceiling:
     def __init__(self) -> None:
         self.weight = 1 << 62
-        self._kept = self._tolerated = 0
+        self._tolerated = 0
 
-    def learn(self, weight: int, left: int, room: int) -> None:
-        """Takes in a call that read `weight`, had `room`, and ended `left` above its start."""
-        crowded, self._kept = self._kept > room, max(self._kept + left, 0)
-        creeping = crowded and self._kept > self._tolerated + max(room // 8, 2 * SMALL)
+    def learn(self, call: Footprint, room: int) -> None:
+        crowded = call.kept_before > room
+        creeping = crowded and call.kept > self._tolerated + max(room // 8, 2 * SMALL)
         if creeping:
             # With a floor, since a function's own cache grows however small its slices are.
-            self.weight = int(max(BACK_OFF * weight, FIRST * room, SMALL))
+            self.weight = int(max(BACK_OFF * call.weight, FIRST * room, SMALL))
         if creeping or not crowded:
-            self._tolerated = self._kept
+            self._tolerated = call.kept

@@ -141,11 +141,10 @@ class Chain:
     def __call__(self, records: Iterable[Any]) -> Iterator[Any]:
         groups: Iterator[tuple[Hashable, Iterable[Any]]] = iter([(None, records)])
         for task in self._tasks:
-            loop = ScaleLoop(type(task).__name__, slow_start=not isinstance(task, MITask))
-            if isinstance(task, MITask):
-                loop.ceiling = None  # it ends only when one slice takes all that is left
+            merges = isinstance(task, MITask)
+            loop = ScaleLoop(type(task).__name__, slow_start=not merges, ceiling=not merges)
             loop.cuts &= loop.task.settings.enabled
-            run = _merge if isinstance(task, MITask) else _scale
+            run = _merge if merges else _scale
             partitions = kernel.Outflow(_once(run(loop, task, groups)), loop)  # type: ignore[arg-type]
             groups = ((partition.tag, partition.drain()) for partition in partitions)
         return chain.from_iterable(records for _, records in groups)

@@ -56,6 +56,11 @@ class Watch:
     def peak_growth(self) -> int:
         return self._above_start(self.peak_address_space, self.peak_resident)
 
+    def lower_start(self) -> None:
+        """Makes growth count from the last reading, wherever that is below the start."""
+        self.address_space = min(self.address_space, self._monitor.address_space)
+        self.resident = min(self.resident, self._monitor.resident)
+
     def _above_start(self, address_space: int, resident: int) -> int:
         mapped = address_space - self.address_space if self._monitor.address_limit else 0
         return max(mapped, resident - self.resident)

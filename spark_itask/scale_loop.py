@@ -23,10 +23,10 @@ from spark_itask.counters import Sample
 from spark_itask.errors import CannotFitError, SpillError, brief
 from spark_itask.kernel import Gate
 from spark_itask.ledger import Rank
-from spark_itask.monitor import Signal
+from spark_itask.monitor import Signal, Watch
 from spark_itask.runtime import runtime
 from spark_itask.scheduler import Decision
-from spark_itask.slow_start import FIRST, SlowStart
+from spark_itask.slow_start import FIRST, Footprint, SlowStart
 from spark_itask.task import current_task
 
 SHARE = 0.45
@@ -64,9 +64,10 @@ class ScaleLoop:
     """One ITask's run, as a context manager. A MemoryError leaves it as a CannotFitError.
 
     Without `slow_start`, only real pressure cuts a slice: for tasks that peak while they read.
+    Without `ceiling`, slices may grow too: for a task that ends only when one takes all the input.
     """
 
-    def __init__(self, name: str, *, slow_start: bool = True) -> None:
+    def __init__(self, name: str, *, slow_start: bool = True, ceiling: bool = True) -> None:
         self.name = name
         self.task = current_task()
         self.runtime = runtime()
@@ -80,7 +81,9 @@ class ScaleLoop:
         """Names what is being held, for the error if it cannot fit."""
         self.headroom = self.room = LEAST_ROOM
         self.pacer = SlowStart() if slow_start else None
-        self.ceiling: Ceiling | None = Ceiling()
+        self.ceiling = Ceiling() if ceiling else None
+        self._last_call = Footprint()
+        self._all_calls: Watch | None = None
         self._forced_lengths = self.task.forced_lengths() if self.forced else None
         self._gate: Gate | None = None
         self._rows_read = 0
@@ -270,10 +273,19 @@ class ScaleLoop:
         self.count("records", self._read_so_far())
         self.slice = Slice(self.slice.offset + self._read_so_far(), is_first=False)
         self._gate = None
+        self._learn(gate.weight, watch)
+
+    def _learn(self, weight: int, watch: Watch) -> None:
+        # What is kept is read as a level. A sum of each call's growth would drift upwards, since
+        # mapped and resident memory rise at different times, and either may fall between calls.
+        peak, self._all_calls = watch.peak_growth, self._all_calls or watch
+        self._all_calls.lower_start()
+        call = Footprint(weight, peak, self._last_call.kept, self._all_calls.growth)
+        self._last_call = call
         if self.pacer:
-            self.pacer.learn(gate.weight, watch.peak_growth, watch.growth)
+            self.pacer.learn(call)
         if self.ceiling:
-            self.ceiling.learn(gate.weight, watch.growth, self.room)
+            self.ceiling.learn(call, self.room)
 
     def _read_so_far(self) -> int:
         return self._rows_read if self.rows else self._gate.count if self._gate else 0

@@ -5,6 +5,7 @@ slice is small, and each later one is scaled by how much of its room the last ca
 """
 
 import math
+from dataclasses import dataclass
 
 FIRST = 1 / 16
 """The part of its room that the first slice may fill with input."""
@@ -12,15 +13,25 @@ SPEED_UP = 4
 SMALL = 256 << 10
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """What one call read, and what that did to the worker's memory."""
+
+    weight: int = 0
+    peak: int = 0
+    """Its greatest growth."""
+    kept_before: int = 0
+    kept: int = 0
+    """What calls have left behind, this one included. It may be a model, which never leaves, or
+    freed memory that is still resident, which hides the next peak."""
+
+
 class SlowStart:
     def __init__(self) -> None:
         self.density = 0.0
         """The bytes of peak that a byte of input cost in the last call."""
-        self._weight = self._peak = self._cost = 0
+        self._weight = self._peak = self._cost = self._kept = 0
         self._returned = False
-        # What calls have left behind. It may be a model, which never leaves, or freed memory that
-        # is still resident, which hides the next peak. Sizes are safe whichever it is.
-        self._kept = 0
 
     def cap(self, room: int) -> int:
         """The weight of input that the next call may have."""
@@ -33,13 +44,12 @@ class SlowStart:
         most = min(math.sqrt(factor), SPEED_UP) if self._returned or self._kept < room else 1
         return int(self._weight * min(factor, most))
 
-    def learn(self, weight: int, peak: int, left: int) -> None:
-        """Takes in a call that read `weight`, grew by `peak`, and ended `left` above its start."""
-        self._weight, self._peak = max(weight, 1), max(peak, 1)
+    def learn(self, call: Footprint) -> None:
+        """Sizes are safe whether or not the next call can reuse what is kept."""
+        self._weight, self._peak, self._kept = max(call.weight, 1), max(call.peak, 1), call.kept
         self.density = self._peak / self._weight
-        self._cost = self._kept + self._peak
-        self._returned = peak > 0 and left < peak / 2
-        self._kept = max(self._kept + left, 0)
+        self._cost = max(call.kept_before + self._peak, call.kept)
+        self._returned = call.peak > 0 and call.kept - call.kept_before < call.peak / 2
 
     def halve(self, weight: int, room: int) -> None:
         """Takes in a call that did not fit."""

@@ -1,13 +1,15 @@
 """Every source of a limit, from fixture files and settings."""
 
+from itertools import cycle, pairwise, repeat
+
 import pytest
 
-from spark_itask import limits
+from spark_itask import interruptible, kernel, limits
 from spark_itask.ceiling import Ceiling
 from spark_itask.monitor import Signal, signal_for
 from spark_itask.runtime import current_limit
 from spark_itask.settings import Settings, overhead_allowance
-from spark_itask.slow_start import SlowStart
+from spark_itask.slow_start import Footprint, SlowStart
 from tests.spark_itask.forcing import MB, in_child
 from zc_serializer.settings import SettingError
 
@@ -131,8 +133,8 @@ def test_slow_start_fills_the_room_and_never_the_headroom(cost, stays_resident):
         weight = pacer.cap(int(0.45 * (100 * MB - kept)))
         peaks.append(cost(weight))
         growth = max(peaks[-1] - kept, 0)
-        kept += growth * stays_resident
-        pacer.learn(weight, growth, growth * stays_resident)
+        before, kept = kept, kept + growth * stays_resident
+        pacer.learn(Footprint(weight, growth, before, kept))
     assert max(peaks) < 90 * MB
     assert min(peaks[-20:]) > 10 * MB
 
@@ -145,12 +147,40 @@ def test_the_ceiling_stops_slices_that_reuse_what_is_kept(drift):
         weight = min(int((kept + room) / cost), ceiling.weight)
         left = max(int(weight * cost) - kept, 0)
         kept += left
-        ceiling.learn(weight, left, room)
+        ceiling.learn(Footprint(weight, left, kept - left, kept), room)
     assert 45 * MB < weight * cost <= kept + 1 < 95 * MB
 
 
 def test_a_model_that_the_first_call_loads_sets_no_ceiling():
     ceiling = Ceiling()
-    for left in (500 * MB, 0, 100_000, 0):
-        ceiling.learn(MB, left, 20 * MB)
+    for before, kept in pairwise([0, 500 * MB, 500 * MB, 500 * MB + 100_000, 500 * MB]):
+        ceiling.learn(Footprint(MB, kept - before, before, kept), 20 * MB)
     assert ceiling.weight == Ceiling().weight
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [[(0, 0), (1, 0), (1, 0), (1, 1), (1, 1), (0, 1), (0, 1), (0, 0)], [(0, 0), (1, 1)]],
+    ids=["mapped and resident rise in turn", "both fall between calls"],
+)
+def test_memory_that_comes_and_goes_does_not_shrink_the_slices(moves):
+    """The moves are (mapped, resident) megabytes above a model, before and after each call."""
+
+    def job():
+        start, steps, level = kernel.usage()[:2], cycle(moves), [0, 0]
+        kernel.usage = lambda: 2 * (start[0] + level[0] * MB, start[1] + level[1] * MB)
+        model = 0
+
+        @interruptible
+        def count(rows):
+            nonlocal model
+            level[:] = (model + above for above in next(steps))
+            total, model = sum(1 for _ in rows), 70
+            level[:] = (model + above for above in next(steps))
+            return [total]
+
+        return list(count(repeat("x" * 1000, 200_000)))
+
+    sizes, _ = in_child(job, 100 * MB)
+    assert sum(sizes) == 200_000
+    assert min(sizes[:-1]) > 0.9 * sizes[0]
