@@ -15,13 +15,13 @@ from itertools import islice
 from operator import add, mul
 from typing import Any
 
-from pyspark import cloudpickle
 from tqdm import tqdm
 
 import zc_serializer
 from benchmarks import answers, harness, web_graph
+from benchmarks.harness import application
 from benchmarks.shuffle_clock import shuffle_clock
-from spark_itask.application import OPERATORS, ZC, application
+from spark_itask.application import OPERATORS, ZC
 
 CORES = 2
 ITERATIONS = 3
@@ -129,7 +129,6 @@ def _once(sc: Any, side: str, name: str, scale: float) -> tuple[float, float, fl
 def run(
     scale: float = 1.0, only: Iterable[str] = APPLICATIONS, repeats: int = 3
 ) -> list[dict[str, Any]]:
-    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
     names, rows = list(only), []
     stock: dict[str, tuple[float, Any]] = {}
     with tqdm(desc="applications", total=len(SIDES) * len(names), unit="run") as progress:

@@ -9,12 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pyspark import cloudpickle
-
 import zc_serializer
 from benchmarks import harness, shuffle
+from benchmarks.harness import application
 from benchmarks.two_hosts import Cluster, two_hosts
-from spark_itask.application import ZC, application
+from spark_itask.application import ZC
 
 SHAPES = {name: shuffle.CASES[name] for name in ("pairs", "rows", "arrays", "noise")}
 LINKS = {"unlimited": None, "2500mbit": 2500, "1000mbit": 1000, "250mbit": 250}
@@ -23,7 +22,6 @@ LINKS = {"unlimited": None, "2500mbit": 2500, "1000mbit": 1000, "250mbit": 250}
 def run(
     scale: float = 1.0, only: Iterable[str] = (*SHAPES, *LINKS), repeats: int = 3
 ) -> list[dict[str, Any]]:
-    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
     shapes, links = ([name for name in only if name in kind] for kind in (SHAPES, LINKS))
     with two_hosts() as cluster:
         compare = partial(_compare, cluster, repeats=repeats)

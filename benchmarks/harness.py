@@ -11,7 +11,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from spark_itask.application import application
+from pyspark import cloudpickle
+
+from spark_itask.application import application as _application
 
 Job = Callable[[Any], Any]
 
@@ -22,6 +24,12 @@ class Timing:
     result: Any
     seen: Any
     first_seconds: float = 0
+
+
+def application(conf: Mapping[str, str] | None = None, master: str = "local[2]") -> Any:
+    """A SparkContext whose workers are sent the benchmarks, which they may be unable to import."""
+    cloudpickle.register_pickle_by_value(sys.modules["benchmarks"])
+    return _application(conf, master)
 
 
 def measure(

@@ -8,7 +8,6 @@ import gc
 import multiprocessing
 import os
 import statistics
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,9 +21,9 @@ from unittest import mock
 import psutil
 
 import spark_itask
-from benchmarks import programs as programs_module
+from benchmarks.harness import application, noted, show
 from benchmarks.programs import PROGRAMS, Program
-from spark_itask.application import application
+from spark_itask.cli.jvm import attempt
 
 CAP_MB = 160
 CASES = ("survival", "by-hand", "growth", "spare", "streaming", "budget")
@@ -65,11 +64,6 @@ def _run(sc: Any, program: Program, function: Any, n: int) -> tuple[float, Any]:
 
 
 def _application(capped: bool, master: str = "local[1]", **settings: str) -> Any:
-    from pyspark import cloudpickle
-
-    # Workers may not be able to import the benchmarks.
-    for module in (programs_module, sys.modules[__name__]):
-        cloudpickle.register_pickle_by_value(module)
     conf = {"spark.log.level": "OFF", **settings}
     if capped:
         conf["spark.executor.pyspark.memory"] = f"{CAP_MB}m"
@@ -82,26 +76,13 @@ def _warm(sc: Any) -> None:
     ).count()
 
 
-def _within(sc: Any, seconds: float, job: Callable[[], Any]) -> Any:
-    """The job's result, or None if it fails. A stock worker at its limit may spin for ever."""
-    from py4j.protocol import Py4JJavaError
-
-    timer = threading.Timer(seconds, sc.cancelAllJobs)
-    timer.start()
-    try:
-        return job()
-    except Py4JJavaError:
-        return None
-    finally:
-        timer.cancel()
-
-
 def largest_survived(program: Program, precision: float = 0.04) -> int:
     """The most records that the plain function gets through under the cap, by bisection."""
     with _application(capped=True) as sc:
 
         def survives(n: int) -> bool:
-            return bool(_within(sc, 5 + n / 2e5, lambda: _run(sc, program, program.function, n)))
+            job = partial(_run, sc, program, program.function, n)
+            return not attempt(sc, job, 5 + n / 2e5).failure
 
         low, high = 1000, 800_000
         while survives(high):
@@ -154,8 +135,8 @@ def by_hand(program: Program, n: int, survived: int) -> Row:
         for parts in (max(2 * n // survived, 1) << doubled for doubled in range(4)):
             rdd = program.by_hand(_input(sc, program, n, parts), parts)
             job = rdd.mapPartitions(digest(program, by_hand=True))
-            if outcome := _within(sc, 30 + 12 * row["seconds"], partial(_timed, job)):
-                seconds, digests = outcome
+            seconds, digests, failure = attempt(sc, job.collect, 30 + 12 * row["seconds"])
+            if not failure:
                 _agree(expected[:2], tuple(map(sum, zip(*digests, strict=True)))[:2])
                 tuned = {"partitions": parts, "by hand seconds": seconds}
                 return {**row, **tuned, "ratio": row["seconds"] / seconds}
@@ -294,16 +275,8 @@ def run(
         for name in {"streaming": ["add one"], "budget": programs[:1]}.get(case, programs):
             row = cases[case](name)
             found = {"stock survives": sizes[name]} if case in CASES[:3] else {}
-            rows.append({"case": case, "program": name, **found, **row})
-            print(_show(rows[-1]), flush=True)
+            rows.append(noted({"case": case, "program": name, **found, **row}))
     return rows
-
-
-def _show(row: Row) -> str:
-    return ", ".join(
-        f"{name} {value:.2f}" if isinstance(value, float) else f"{name} {value}"
-        for name, value in row.items()
-    )
 
 
 def main() -> None:
@@ -314,6 +287,7 @@ def main() -> None:
     parser.add_argument("--survived", type=int, help="what stock survives, if that is known")
     options = parser.parse_args()
     rows = run(options.scale, options.only, options.program or list(PROGRAMS), options.survived)
+    show(rows)
     for case in CASES:
         ratios = [row["ratio"] for row in rows if row["case"] == case and "ratio" in row]
         if len(ratios) > 1:

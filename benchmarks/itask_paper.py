@@ -13,15 +13,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pyspark import cloudpickle
 from tqdm import tqdm
 
 import spark_itask
 from benchmarks import harness, paper_data
+from benchmarks.harness import application
 from benchmarks.itask import digest, workers_peak
 from benchmarks.paper_data import Staged
 from benchmarks.programs import PROGRAMS, Program
-from spark_itask.application import application
 from spark_itask.cli.jvm import Outcome, attempt
 
 CAP_MB = 128
@@ -103,7 +102,6 @@ def run(
 ) -> list[Row]:
     """Up to four rows a program. ITask's have a `timeline` of the runtime's samples."""
     next(paper_data.lines(edges, text))  # refuses a bad file before Spark starts
-    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
     rows = []
     with application(_CAPPED, "local[1]") as sc:
         sc.range(1, numSlices=1).count()

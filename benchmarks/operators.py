@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from pyspark import cloudpickle
-
 import spark_itask
 from benchmarks import harness
 from spark_itask.application import OPERATORS, ZC
@@ -90,7 +88,6 @@ def floor(name: str, scale: float, sc: Any) -> Any:
 
 
 def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
-    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
     table = []
     for name in only:
         measure = partial(harness.measure, repeats=15 if name == "tiny" else repeats)

@@ -74,9 +74,6 @@ def time_on_dask(job: Callable[[], Any], repeats: int) -> harness.Timing:
 
 
 def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
-    import pyspark.cloudpickle
-
-    pyspark.cloudpickle.register_pickle_by_value(__import__("benchmarks"))
     table = []
     for name in only:
         plugin = harness.measure(

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from py4j.protocol import Py4JJavaError
-from pyspark import cloudpickle
 
 import spark_itask
 from benchmarks import harness
-from spark_itask.application import OPERATORS, ZC, application
+from benchmarks.harness import application
+from spark_itask.application import OPERATORS, ZC
 
 CAP = {"spark.executor.pyspark.memory": "200m"}
 SETUPS = {"stock": {}, "operators": OPERATORS, "both": {**OPERATORS, **ZC}}
@@ -161,7 +161,6 @@ def run(
     setups: Iterable[str] = SETUPS,
 ) -> list[dict[str, Any]]:
     """Each job runs once for each setup, whatever `repeats` is."""
-    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
     table = []
     for name in only:
         row: dict[str, Any] = {"case": name}

@@ -14,7 +14,7 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
-from pyspark import Row, cloudpickle
+from pyspark import Row
 
 import zc_serializer
 from benchmarks import harness
@@ -163,7 +163,6 @@ def floor(case: Case, scale: float, sc: Any) -> Any:
 
 
 def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
-    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
     table = []
     for name in only:
         measure = partial(harness.measure, repeats=15 if name == "tiny" else repeats)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from pyspark import cloudpickle
 
 import zc_serializer
 from benchmarks import harness, shuffle
-from spark_itask.application import ZC, application
+from benchmarks.harness import application
+from spark_itask.application import ZC
 
 MB = 1 << 20
 
@@ -78,7 +78,6 @@ CASES = {"soak": soak, "retention": retention}
 
 
 def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 1) -> list[dict[str, Any]]:
-    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
     return [row for name in only for row in CASES[name](scale)]
 
 

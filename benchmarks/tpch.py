@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pyspark import cloudpickle
 from tqdm import tqdm
 
 import spark_itask
 import zc_serializer
 from benchmarks import answers, harness, tpch_data
+from benchmarks.harness import application
 from benchmarks.tpch_queries import QUERIES
-from spark_itask.application import OPERATORS, ZC, application
+from spark_itask.application import OPERATORS, ZC
 from spark_itask.cli.requirements import require
 
 
@@ -36,7 +36,6 @@ def table(sc: Any, directory: Path, name: str) -> Any:
 def run(
     scale: float = 1.0, only: Iterable[str] = QUERIES, repeats: int = 3
 ) -> list[dict[str, Any]]:
-    cloudpickle.register_pickle_by_value(__import__("benchmarks"))
     rows: dict[str, dict[str, Any]] = {name: {"query": name} for name in only}
     with tempfile.TemporaryDirectory(prefix="tpch-") as place:
         tpch_data.write(scale, Path(place))
