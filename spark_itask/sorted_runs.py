@@ -6,7 +6,7 @@ from typing import Any
 from spark_itask import kernel
 from spark_itask.data_partition import DataPartition
 from spark_itask.scale_loop import ScaleLoop
-from spark_itask.spill_file import BATCH, Extents, SpillFile
+from spark_itask.spill_file import Extents, SpillFile
 
 FAN_IN = 4096
 FRAMES_FAN_IN = 32
@@ -26,7 +26,7 @@ class _Run(DataPartition):
 
     def __init__(self, file: SpillFile) -> None:
         super().__init__()
-        self._file = self._shared = file
+        self._file: SpillFile = file
         self._needed = 0
 
     @property
@@ -36,12 +36,12 @@ class _Run(DataPartition):
 
     def _add(self, batch: list[Any], weight: int) -> None:
         super()._add(batch, weight)
-        if self._shared.size:  # more will spill, and this batch is still in the cache
+        if self._file.size:  # more will spill, and this batch is still in the cache
             self.serialize()
 
     def _write(self, spilled: Extents, batch: list[Any], weight: int) -> None:
         length = spilled.append(batch, weight)
-        if length <= BATCH and not spilled.file.has_pickles:
+        if spilled.file.is_lazy(length):
             weight = length + max(map(kernel.weigh, batch))
         self._needed = max(self._needed, weight)
 

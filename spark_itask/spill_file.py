@@ -69,14 +69,14 @@ class SpillFile:
         self.directory = _choose(self._task.directories)
         self._descriptor = -1
         self.size = 0
-        self.has_pickles = False
+        self._has_pickles = False
         self._kept: dict[int, Any] = {}
 
     def write(self, records: list[Any], weight: int, positions: bytes = b"") -> tuple[int, int]:
         """Returns the batch's offset and length. A failed write leaves earlier batches intact."""
         packed = kernel.pack(records)
         body = self._pickle(records) if packed is None else packed
-        self.has_pickles |= packed is None
+        self._has_pickles |= packed is None
         offset, length = self.size, _HEADER.size + len(positions) + len(body)
         fields = len(positions), packed is None
         header = _HEADER.pack(_checksum(offset, *fields, positions, body), *fields)
@@ -103,6 +103,10 @@ class SpillFile:
         """The records and positions of one batch, as new objects."""
         body, is_pickle, positions = self._checked(offset, length)
         return _decode(body, is_pickle), positions
+
+    def is_lazy(self, length: int) -> bool:
+        """Whether `stream` is sure to build the records of a batch this long one by one."""
+        return length <= BATCH and not self._has_pickles
 
     def stream(self, offset: int, length: int) -> Iterable[Any]:
         """A batch's records, built one by one if it is packed into BATCH bytes or fewer."""

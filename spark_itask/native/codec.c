@@ -1,6 +1,6 @@
 /* Spills batches of built-in values several times faster than pickle, which takes all the rest.
  * The bytes are only ever read by the process that wrote them, after their checksum. */
-#include "operators.h"
+#include "itask.h"
 
 enum { NONE, FALSE, TRUE, INT32, INT64, FLOAT, ASCII, TEXT, BYTES, TUPLE, LIST, DICT };
 enum { DEPTH = 8, SHARED = 16, LONG_LENGTH = 255, MOST_COPIED = 1 << 20, HEADER = 48 };

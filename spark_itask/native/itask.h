@@ -36,6 +36,20 @@ static inline PyObject *itask_next(PyObject *iterator)
 /* Call after a user's callback fails: its StopIteration must not pass for the end of the data. */
 void itask_disarm_stop_iteration(void);
 
+/* An iterator. What `held`, `at` and `option` mean is up to `next`. */
+typedef struct Stream {
+    PyObject_HEAD
+    PyObject *(*next)(struct Stream *);
+    PyObject *held[6];
+    Py_ssize_t at, option;
+    int busy;
+} Stream;
+
+/* Holds new references to `first` and, unless it is NULL, `second`. */
+PyObject *stream_new(PyObject *(*next)(Stream *), PyObject *first, PyObject *second,
+                     Py_ssize_t option);
+
+int stream_init(void);
 int sampler_init(PyObject *module);
 int weight_init(PyObject *module);
 int gate_init(PyObject *module);

@@ -31,9 +31,9 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (sampler_init(module) || weight_init(module) || gate_init(module) ||
-                   outflow_init(module) || order_init(module) || hashing_init(module) ||
-                   codec_init(module) || operators_init(module)))
+    if (module && (stream_init() || sampler_init(module) || weight_init(module) ||
+                   gate_init(module) || outflow_init(module) || order_init(module) ||
+                   hashing_init(module) || codec_init(module) || operators_init(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -4,19 +4,6 @@
 
 #include "itask.h"
 
-/* Every iterator here is one type. What `held`, `at` and `option` mean is up to `next`. */
-typedef struct Stream {
-    PyObject_HEAD
-    PyObject *(*next)(struct Stream *);
-    PyObject *held[6];
-    Py_ssize_t at, option;
-    int busy;
-} Stream;
-
-/* Holds new references to `first` and, unless it is NULL, `second`. */
-PyObject *stream_new(PyObject *(*next)(Stream *), PyObject *first, PyObject *second,
-                     Py_ssize_t option);
-
 int unpack_any(PyObject *record, PyObject **key, PyObject **value);
 
 static inline int is_exact_pair(PyObject *record)
