@@ -14,6 +14,7 @@ from spark_itask.portable import Outflow as Outflow
 from spark_itask.portable import current_owner as current_owner
 from spark_itask.portable import deal as deal
 from spark_itask.portable import fold as fold
+from spark_itask.portable import fold_packed as fold_packed
 from spark_itask.portable import pack as pack
 from spark_itask.portable import release_reserve as release_reserve
 from spark_itask.portable import take as take

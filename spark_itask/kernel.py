@@ -20,6 +20,7 @@ Outflow = _loops.Outflow
 current_owner = _loops.current_owner
 deal = _loops.deal
 fold = _loops.fold
+fold_packed = _loops.fold_packed
 pack = _loops.pack
 release_reserve = _loops.release_reserve
 take = _loops.take

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +15,9 @@ from spark_itask.sorted_runs import SortedRuns, by_key
 from spark_itask.spill_file import BATCH, SpillFile
 
 DICT_ITEMS: type = type({}.items())
+_INDEX_ENTRY = 28  # bytes a pair, in `fold_packed`
+Row = tuple[int, Any, Any]
+"""A key's first position, the key, and its merged value."""
 
 
 class MergeTable:
@@ -24,6 +28,7 @@ class MergeTable:
         self._loop, self._merge = loop, merge
         self._table: dict[Any, Any] = {}
         self._buckets: Buckets | None = None
+        self._keys_are_comparable = True  # by their packed bytes, as far as is known
         self._failure: BaseException | None = None
         # Heavy pairs stay out of the runs, where each would sit in memory waiting for its turn.
         self._heavy_file = SpillFile(loop)
@@ -79,19 +84,51 @@ class MergeTable:
             # Buckets that were dealt together are alike, and a merge that fails is work wasted.
             alike = bucket.divisible and bucket.weight > 0.9 * misfit.get(bucket.depth, math.inf)
             with collector_paused():
-                fits = not alike and self._merge_bucket(bucket, runs)
+                fits = self._merge_packed(bucket, runs) or (
+                    not alike and self._merge_in_dict(bucket, runs)
+                )
                 self._loop.subject = None
                 if not fits:
                     misfit.setdefault(bucket.depth, bucket.weight)
-                    waiting += self._buckets.split(bucket, self._loop.room // 4)
+                    waiting += self._buckets.split(bucket, self._part_weight(bucket))
         rows = runs.merged()
         if self._heavy:
             heavy = (self._heavy_file.read(*place)[0][0] for _, *place in sorted(self._heavy))
             rows = kernel.Merge((rows, heavy), itemgetter(0), False)
         return map(itemgetter(1, 2), rows)
 
-    def _merge_bucket(self, bucket: Bucket, runs: SortedRuns) -> bool:
-        """Adds the bucket's merged pairs as a run by first position, unless they do not fit."""
+    def _packed_need(self, bucket: Bucket) -> float:
+        """The part of the room that merging the bucket takes if it stays packed."""
+        if not (self._keys_are_comparable and bucket.batches.file.is_packed):
+            return math.inf
+        need = bucket.batches.size * 9 // 8 + _INDEX_ENTRY * bucket.count
+        return need / min(self._loop.room, 1 << 30)
+
+    def _part_weight(self, bucket: Bucket) -> int:
+        """Parts that can be merged packed may be larger, which makes fewer runs."""
+        return max(int(bucket.weight / self._packed_need(bucket)), self._loop.room // 4)
+
+    def _merge_packed(self, bucket: Bucket, runs: SortedRuns) -> bool:
+        """Adds the bucket's merged pairs as a run by first position, if the quick way will do.
+
+        It cannot watch a value grow, so a key that may not fit is left to `_merge_in_dict`.
+        """
+        if self._packed_need(bucket) > 1:
+            return False
+        heavy_before = len(self._heavy)
+        try:
+            folded = kernel.fold_packed(*bucket.batches.read_packed(), self._merge)
+            self._keys_are_comparable = folded is not None
+            if folded is None or folded[1] > self._loop.room // 16:
+                return False
+            runs.add(chain.from_iterable(self._light_batches(folded[0])))
+        except MemoryError:
+            del self._heavy[heavy_before:]
+            return False
+        return True
+
+    def _merge_in_dict(self, bucket: Bucket, runs: SortedRuns) -> bool:
+        """Like `_merge_packed`, for any keys and any number of pairs whose merged values fit."""
         loop = self._loop
         table: dict[Any, Any] = {}
         firsts, weight = bytearray(), 0
@@ -105,15 +142,15 @@ class MergeTable:
             elif weight > loop.room or loop.pressed():
                 return False
         rows = zip(memoryview(firsts).cast("q"), table, table.values(), strict=True)
-        has_heavy = max(map(kernel.weigh, table.values())) > BATCH
-        runs.add(filter(self._is_light, rows) if has_heavy else rows)
+        runs.add(chain.from_iterable(self._light_batches(rows)))
         return True
 
-    def _is_light(self, row: tuple[int, Any, Any]) -> bool:
-        """Sets a heavy row aside."""
-        if (weight := kernel.weigh(row[2])) > BATCH:
-            self._heavy.append((row[0], *self._heavy_file.write([row], weight)))
-        return weight <= BATCH
+    def _light_batches(self, rows: Iterator[Row]) -> Iterator[list[Row]]:
+        """Sets the heavy rows aside. Only the last of a batch can be one."""
+        while batch := kernel.take(rows, BATCH)[0]:
+            if (weight := kernel.weigh(batch[-1])) > BATCH:
+                self._heavy.append((batch[-1][0], *self._heavy_file.write([batch.pop()], weight)))
+            yield batch
 
 
 def _name_heaviest(table: dict[Any, Any], firsts: bytearray) -> str:

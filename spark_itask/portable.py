@@ -298,3 +298,14 @@ def unpack(data: memoryview, /) -> list[Any]:
 def unpack_lazily(data: bytes, /) -> Iterator[Any]:
     """The records of `unpack`, each built only when it is asked for."""
     return iter(unpack(memoryview(data)))
+
+
+def fold_packed(
+    data: bytes, positions: bytes, merge: Callable[[Any, Any], Any], /
+) -> tuple[Iterator[tuple[int, Any, Any]], int] | None:
+    """Merges packed batches of pairs, under 2 GB in all, with 28 more bytes of memory a pair.
+
+    Returns each key's (first position, key, merged value), in order and built when asked for, and
+    the most bytes that one key's pairs have. None if keys cannot be compared by their bytes.
+    """
+    return None

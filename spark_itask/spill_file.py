@@ -69,14 +69,15 @@ class SpillFile:
         self.directory = _choose(self._task.directories)
         self._descriptor = -1
         self.size = 0
-        self._has_pickles = False
+        self.is_packed = True
+        """Whether no batch needed pickle."""
         self._kept: dict[int, Any] = {}
 
     def write(self, records: list[Any], weight: int, positions: bytes = b"") -> tuple[int, int]:
         """Returns the batch's offset and length. A failed write leaves earlier batches intact."""
         packed = kernel.pack(records)
         body = self._pickle(records) if packed is None else packed
-        self._has_pickles |= packed is None
+        self.is_packed &= packed is not None
         offset, length = self.size, _HEADER.size + len(positions) + len(body)
         fields = len(positions), packed is None
         header = _HEADER.pack(_checksum(offset, *fields, positions, body), *fields)
@@ -106,7 +107,7 @@ class SpillFile:
 
     def is_lazy(self, length: int) -> bool:
         """Whether `stream` is sure to build the records of a batch this long one by one."""
-        return length <= BATCH and not self._has_pickles
+        return length <= BATCH and self.is_packed
 
     def stream(self, offset: int, length: int) -> Iterable[Any]:
         """A batch's records, built one by one if it is packed into BATCH bytes or fewer."""
@@ -114,6 +115,11 @@ class SpillFile:
         if is_pickle or length > BATCH:
             return _decode(body, is_pickle)
         return kernel.unpack_lazily(bytes(body))
+
+    def read_packed(self, offset: int, length: int) -> tuple[memoryview, bytes]:
+        """The bytes and positions of one batch, in a file that `is_packed`."""
+        body, _, positions = self._checked(offset, length)
+        return body, positions
 
     def _checked(self, offset: int, length: int) -> tuple[memoryview, bool, bytes]:
         try:
@@ -184,6 +190,19 @@ class Extents:
 
     def stream(self, index: int) -> Iterable[Any]:
         return self.file.stream(self._places[2 * index], self._places[2 * index + 1])
+
+    @property
+    def size(self) -> int:
+        return sum(self._places[1::2])
+
+    def read_packed(self) -> tuple[bytes, bytes]:
+        """The bytes of all the batches, and all their positions."""
+        bodies, positions = io.BytesIO(), io.BytesIO()
+        for place in zip(self._places[::2], self._places[1::2], strict=True):
+            body, places = self.file.read_packed(*place)
+            bodies.write(body)
+            positions.write(places)
+        return bodies.getvalue(), positions.getvalue()
 
     def append(self, records: list[Any], weight: int, positions: bytes = b"") -> int:
         """Returns the bytes written."""

@@ -1,9 +1,8 @@
 /* Spills batches of built-in values several times faster than pickle, which takes all the rest.
  * The bytes are only ever read by the process that wrote them, after their checksum. */
-#include "itask.h"
+#include "codec.h"
 
-enum { NONE, FALSE, TRUE, INT32, INT64, FLOAT, ASCII, TEXT, BYTES, TUPLE, LIST, DICT };
-enum { DEPTH = 8, SHARED = 16, LONG_LENGTH = 255, MOST_COPIED = 1 << 20, HEADER = 48 };
+enum { SHARED = 16, MOST_COPIED = 1 << 20, HEADER = 48 };
 enum { DONE = 0, FAILED = -1, UNSUPPORTED = 1 };
 
 typedef struct {
@@ -129,6 +128,15 @@ static int write_value(Writer *writer, PyObject *value, int depth, int shared)
     return UNSUPPORTED;
 }
 
+/* The records of a bucket lie far apart, and so do their fields. */
+static inline void prefetch_fields(PyObject *record)
+{
+    for (Py_ssize_t i = 0; PyTuple_CheckExact(record) && i < Py_MIN(Py_SIZE(record), 4); i++) {
+        __builtin_prefetch(PyTuple_GET_ITEM(record, i));
+        __builtin_prefetch((char *)PyTuple_GET_ITEM(record, i) + sizeof(PyASCIIObject));
+    }
+}
+
 static PyObject *pack(PyObject *module, PyObject *batch)
 {
     if (!PyList_Check(batch))
@@ -141,8 +149,10 @@ static PyObject *pack(PyObject *module, PyObject *batch)
     writer.end = writer.at + size;
     int status = put(&writer, LIST, count, NULL, 0);
     for (Py_ssize_t i = 0; !status && i < count; i++) {
+        if (i + 16 < count)
+            __builtin_prefetch(PyList_GET_ITEM(batch, i + 16));
         if (i + 8 < count)
-            __builtin_prefetch(PyList_GET_ITEM(batch, i + 8));
+            prefetch_fields(PyList_GET_ITEM(batch, i + 8));
         writer.copied = writer.sharing = 0;
         status = write_value(&writer, PyList_GET_ITEM(batch, i), 0, 0);
     }
@@ -152,36 +162,6 @@ static PyObject *pack(PyObject *module, PyObject *batch)
     }
     _PyBytes_Resize(&writer.bytes, writer.at - PyBytes_AS_STRING(writer.bytes));
     return writer.bytes;
-}
-
-typedef struct {
-    const char *at, *end;
-} Reader;
-
-static PyObject *malformed(void)
-{
-    return PyErr_Format(PyExc_ValueError, "these bytes did not come from pack()");
-}
-
-static inline int get(Reader *reader, void *into, size_t size)
-{
-    if ((size_t)(reader->end - reader->at) < size)
-        return 0;
-    memcpy(into, reader->at, size);
-    reader->at += size;
-    return 1;
-}
-
-/* A length whose items, of `unit` bytes or more each, fit in what is left; or -1. */
-static inline Py_ssize_t get_length(Reader *reader, int unit)
-{
-    unsigned char first;
-    if (!get(reader, &first, 1))
-        return -1;
-    Py_ssize_t length = first;
-    if (first == LONG_LENGTH && !get(reader, &length, sizeof length))
-        return -1;
-    return length >= 0 && length <= (reader->end - reader->at) / unit ? length : -1;
 }
 
 static PyObject *read_value(Reader *reader, int depth);
@@ -270,16 +250,22 @@ static PyObject *read_value(Reader *reader, int depth)
     return tag == DICT ? read_dict(reader, length, depth) : malformed();
 }
 
+PyObject *codec_read(Reader *reader, int depth)
+{
+    int collecting = PyGC_Disable(); /* none of these objects is garbage */
+    PyObject *value = read_value(reader, depth);
+    if (collecting)
+        PyGC_Enable();
+    return value;
+}
+
 static PyObject *unpack(PyObject *module, PyObject *data)
 {
     Py_buffer view;
     if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE))
         return NULL;
     Reader reader = {view.buf, (const char *)view.buf + view.len};
-    int collecting = PyGC_Disable(); /* none of these objects is garbage */
-    PyObject *batch = read_value(&reader, 0);
-    if (collecting)
-        PyGC_Enable();
+    PyObject *batch = codec_read(&reader, 0);
     PyBuffer_Release(&view);
     return batch;
 }
@@ -291,10 +277,7 @@ static PyObject *unpack_next(Stream *stream)
     Reader reader = {data + stream->at, data + PyBytes_GET_SIZE(stream->held[0])};
     if (!stream->option)
         return NULL;
-    int collecting = PyGC_Disable();
-    PyObject *record = read_value(&reader, 1);
-    if (collecting)
-        PyGC_Enable();
+    PyObject *record = codec_read(&reader, 1);
     if (record) {
         __builtin_prefetch(reader.at + 64);
         stream->at = reader.at - data;

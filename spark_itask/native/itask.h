@@ -57,6 +57,7 @@ int outflow_init(PyObject *module);
 int order_init(PyObject *module);
 int hashing_init(PyObject *module);
 int codec_init(PyObject *module);
+int packed_fold_init(PyObject *module);
 int operators_init(PyObject *module);
 
 #endif

@@ -9,8 +9,8 @@ void itask_disarm_stop_iteration(void)
     PyErr_NormalizeException(&type, &cause, &traceback);
     if (traceback)
         PyException_SetTraceback(cause, traceback);
-    PyObject *error = PyObject_CallFunction(PyExc_RuntimeError, "s",
-                                            "a key function or a comparison raised StopIteration");
+    PyObject *error = PyObject_CallFunction(
+        PyExc_RuntimeError, "s", "a key function, a comparison or a merge raised StopIteration");
     if (error) {
         PyException_SetCause(error, Py_NewRef(cause));
         PyErr_SetObject(PyExc_RuntimeError, error);
@@ -33,7 +33,8 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && (stream_init() || sampler_init(module) || weight_init(module) ||
                    gate_init(module) || outflow_init(module) || order_init(module) ||
-                   hashing_init(module) || codec_init(module) || operators_init(module)))
+                   hashing_init(module) || codec_init(module) || packed_fold_init(module) ||
+                   operators_init(module)))
         Py_CLEAR(module);
     return module;
 }

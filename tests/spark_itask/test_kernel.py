@@ -116,6 +116,61 @@ def test_both_fold_alike(pairs):
     assert (one[0], one[2], repr(tables[0])) == (len(pairs), other[2], repr(tables[1]))
 
 
+def packed_for_folding(pairs, length=3):
+    batches = [native.pack(pairs[at : at + length]) for at in range(0, len(pairs), length)]
+    return b"".join(batches), array("q", range(1 << 40, (1 << 40) + len(pairs))).tobytes()
+
+
+KEYS = st.recursive(
+    st.sampled_from([None, 0, -1, 97, 2**31, -(2**63), "", "a", b"a", "ÿ", "Ā", "😀", "a" * 300]),
+    lambda inner: st.lists(inner, max_size=2).map(tuple),
+    max_leaves=3,
+)
+
+
+@given(st.lists(st.tuples(KEYS, VALUES)), st.sampled_from([tuple, list]), st.integers(1, 9))
+def test_packed_pairs_fold_as_in_a_dict(pairs, kind, length):
+    def merge(old, new):
+        return [old, new]
+
+    data, positions = packed_for_folding(list(map(kind, pairs)), length)
+    table = {}
+    firsts = array("q", portable.fold(table, pairs, merge, positions)[2])
+    rows, _ = native.fold_packed(data, positions, merge)
+    assert ascii(list(rows)) == ascii(list(zip(firsts, table, table.values(), strict=True)))
+
+
+def test_packed_keys_that_share_a_hash_stay_apart():
+    keys = range(400_000)  # about 18 pairs of them share the 32 bits that are kept
+    rows, _ = native.fold_packed(*packed_for_folding([(key, 1) for key in keys] * 2, 999), add)
+    assert [row[1:] for row in rows] == [(key, 2) for key in keys]
+
+
+@pytest.mark.parametrize("key", [1.0, True, False, float("nan"), ("a", (1.0,)), [1], {}], ids=repr)
+def test_packed_keys_whose_bytes_do_not_decide_are_refused(key):
+    assert native.fold_packed(*packed_for_folding([(1, 1), (key, 1)]), add) is None
+
+
+def test_a_packed_fold_tells_the_bytes_of_its_largest_key():
+    pairs = [("a", "x" * 1500), ("b", "x" * 1000), ("b", "x" * 1000), ("c", "")]
+    assert 2000 < native.fold_packed(*packed_for_folding(pairs), add)[1] < 2100
+
+
+@given(st.lists(st.tuples(KEYS, VALUES), min_size=1, max_size=4), st.data())
+def test_packed_pairs_that_do_not_match_their_positions_are_refused(pairs, data):
+    packed, positions = packed_for_folding(pairs)
+    cut = packed[: data.draw(st.integers(0, len(packed) - 1))]
+    for wrong in [(cut, positions), (packed, positions[8:]), (packed, positions * 2)]:
+        with pytest.raises(ValueError, match="did not come from pack"):
+            native.fold_packed(*wrong, add)
+
+
+def test_a_merge_that_raises_stop_iteration_does_not_end_a_packed_fold():
+    rows, _ = native.fold_packed(*packed_for_folding([(1, 1)] * 2), lambda *_: next(iter(())))
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(rows)
+
+
 class Document:
     def __init__(self, body):
         self.body = body
@@ -223,6 +278,7 @@ def test_a_failed_allocation_gives_a_memory_error_or_the_right_answer():
         lambda: native.take(iter(pairs), 1 << 30),
         lambda: native.deal(pairs, places, None, 0, 8),
         lambda: (native.fold(table := {}, pairs, add, places), table),
+        lambda: list(native.fold_packed(packed, places, add)[0]),
         lambda: list(native.Merge(runs, itemgetter(0), False)),
     ]:
         assert_right_or_out_of_memory(work)

@@ -1,0 +1,101 @@
+"""The two ways that a spilled bucket is merged, and the choice between them."""
+
+from collections import Counter
+from operator import add
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spark_itask import interruptible, kernel
+from spark_itask.merging import MergeTable
+from spark_itask.scale_loop import ScaleLoop
+from tests.spark_itask.forcing import MB, cut_at
+
+pytestmark = pytest.mark.skipif(not kernel.NATIVE, reason="only the C packs")
+
+
+def folded(pairs):
+    table = {}
+    for key, value in pairs:
+        table[key] = table[key] + value if key in table else value
+    return list(table.items())
+
+
+@pytest.fixture
+def merged(monkeypatch):
+    """Spills pairs and merges them in 1 MB of room. Also counts the buckets that went each way."""
+    ways = Counter()
+
+    def counted(name):
+        method = getattr(MergeTable, name)
+
+        def count(*args):
+            fits = method(*args)
+            ways[name.removeprefix("_merge_")] += fits
+            return fits
+
+        monkeypatch.setattr(MergeTable, name, count)
+
+    counted("_merge_packed")
+    counted("_merge_in_dict")
+
+    def run(pairs, merge=add):
+        with ScaleLoop("merge") as loop:
+            loop.count = lambda counter, amount=1: ways.update([counter])
+            loop.admit = loop.pressed = lambda: False
+            loop.room = MB
+            table = MergeTable(loop, merge)
+            table.spill(pairs)
+            return list(table.merged()), ways
+
+    return run
+
+
+def test_buckets_too_large_for_a_dict_are_merged_packed(merged):
+    pairs = [(f"w{i * 7919 % 100_000}", 1) for i in range(150_000)]
+    output, ways = merged(pairs)
+    assert output == folded(pairs)
+    assert (ways["packed"], ways["in_dict"], ways["splits"]) == (10, 0, 0)
+
+
+def test_larger_buckets_are_split_into_few_parts_that_are_merged_packed(merged):
+    pairs = [(f"w{i * 7919 % 200_000}", 1) for i in range(300_000)]
+    output, ways = merged(pairs)
+    assert output == folded(pairs)
+    assert (ways["packed"], ways["in_dict"], ways["splits"]) == (40, 0, 10)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [lambda i: (i / 2, 1), lambda i: (i, complex(i)), lambda i: (i % 10, "x" * 10)],
+    ids=["float keys", "pickled values", "large keys"],
+)
+def test_what_cannot_be_merged_packed_goes_to_a_dict(merged, pair):
+    pairs = list(map(pair, range(60_000))) * 2
+    output, ways = merged(pairs)
+    assert output == folded(pairs)
+    assert (ways["packed"], ways["in_dict"] > 0) == (0, True)
+
+
+def test_a_packed_merge_that_runs_out_of_memory_leaves_no_row_behind(merged):
+    calls = iter(range(1000))
+
+    def merge(old, new):
+        if next(calls) == 3:
+            raise MemoryError
+        return old + new
+
+    pairs = [(i % 100, [None] * 5000) for i in range(200)]
+    output, ways = merged(pairs, merge)
+    assert output == folded(pairs)
+    assert (ways["packed"] > 0, next(calls)) == (True, 104)  # four merges were done again
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 1, 2, 1.0, True, "1", (1,), (1.0,), 1j]), st.text())),
+    st.lists(st.integers(1, 5), min_size=1),
+)
+def test_equal_keys_of_different_types_stay_one_key(pairs, lengths):
+    output, _ = cut_at(lengths, interruptible(list, merge=add), pairs)
+    assert repr(output) == repr(folded(pairs))
