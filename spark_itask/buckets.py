@@ -102,7 +102,7 @@ class Buckets:
                 bucket = self._buckets[index] = Bucket(self._file, self._depth, only_hash)
             elif bucket.only_hash != only_hash:
                 bucket.only_hash = None
-            bucket.batches.append(own, weight, places)
+            bucket.batches.append(self._file.write(own, weight, places))
             bucket.weight += weight
             bucket.count += len(places) // 8
             added += len(places) // 8

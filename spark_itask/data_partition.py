@@ -10,7 +10,7 @@ from typing import Any
 
 from spark_itask import kernel
 from spark_itask.runtime import runtime
-from spark_itask.spill_file import BATCH, Extents, SpillFile
+from spark_itask.spill_file import BATCH, Extents, Place, SpillFile
 
 _shared_files: "weakref.WeakKeyDictionary[Any, weakref.ref[SpillFile]]" = (
     weakref.WeakKeyDictionary()
@@ -89,7 +89,7 @@ class DataPartition:
 
     def __next__(self) -> Any:
         if not self._reading:
-            self._reading = self._next_batch()[::-1]
+            self._reading = list(self._next_batch())[::-1]
             if not self._reading:
                 raise StopIteration
         return self._reading.pop()
@@ -101,7 +101,7 @@ class DataPartition:
                 if self._spilled is None:
                     self._spilled = Extents(self._file or _shared_file())
                 batch, weight = self._batches[0]
-                self._write(self._spilled, batch, weight)
+                self._spilled.append(self._write(self._spilled.file, batch, weight))
                 self._batches.popleft()
                 self.held -= weight
 
@@ -126,16 +126,16 @@ class DataPartition:
             self._batches.append((batch, weight))
         self._manager.grew(self, weight)
 
-    def _write(self, spilled: Extents, batch: list[Any], weight: int) -> None:
-        spilled.append(batch, weight)
+    def _write(self, file: SpillFile, batch: list[Any], weight: int) -> Place:
+        return file.write(batch, weight)
 
-    def _read(self, spilled: Extents, index: int) -> Any:
+    def _read(self, spilled: Extents, index: int) -> Iterable[Any]:
         return spilled[index][0]
 
-    def _next_batch(self) -> list[Any]:
-        batch: list[Any] = []
+    def _next_batch(self) -> Iterable[Any]:
+        batch: Iterable[Any] = []
         with self._lock:
-            if self._spilled is not None:
+            if self._spilled:
                 batch = self._read(self._spilled, self._next_spilled)
                 self._next_spilled += 1
                 if self._next_spilled == len(self._spilled):

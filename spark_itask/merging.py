@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -18,6 +19,10 @@ DICT_ITEMS: type = type({}.items())
 _INDEX_ENTRY = 28  # bytes a pair, in `fold_packed`
 Row = tuple[int, Any, Any]
 """A key's first position, the key, and its merged value."""
+
+
+class _DeclinedError(Exception):
+    """The bucket must be merged in a dict."""
 
 
 class MergeTable:
@@ -54,18 +59,18 @@ class MergeTable:
 
     def serialize(self) -> None:
         table, self._table, self.held = self._table, {}, 0
-        if table:
-            self.spill(table.items())
+        try:
+            if table:
+                self.spill(table.items())
+        except BaseException as error:
+            self._failure = error  # it may surface in a function that catches it
+            raise
 
     def spill(self, pairs: Iterable[Any]) -> None:
         """Puts pairs straight on disk, after any that are there."""
         self._buckets = self._buckets or Buckets(self._loop, by_hash(None))
-        try:
-            with collector_paused():
-                self._buckets.extend(pairs)
-        except BaseException as error:
-            self._failure = error  # it may surface in a function that catches it
-            raise
+        with collector_paused():
+            self._buckets.extend(pairs)
 
     def merged(self) -> Iterator[tuple[Any, Any]]:
         self._loop.runtime.manager.forget(self)
@@ -109,23 +114,26 @@ class MergeTable:
         return max(int(bucket.weight / self._packed_need(bucket)), self._loop.room // 4)
 
     def _merge_packed(self, bucket: Bucket, runs: SortedRuns) -> bool:
-        """Adds the bucket's merged pairs as a run by first position, if the quick way will do.
-
-        It cannot watch a value grow, so a key that may not fit is left to `_merge_in_dict`.
-        """
+        """Adds the bucket's merged pairs as a run by first position, if the quick way will do."""
         if self._packed_need(bucket) > 1:
             return False
         heavy_before = len(self._heavy)
         try:
-            folded = kernel.fold_packed(*bucket.batches.read_packed(), self._merge)
-            self._keys_are_comparable = folded is not None
-            if folded is None or folded[1] > self._loop.room // 16:
-                return False
-            runs.add(chain.from_iterable(self._light_batches(folded[0])))
-        except MemoryError:
+            runs.add(chain.from_iterable(self._packed_batches(bucket)))
+        except _DeclinedError:
             del self._heavy[heavy_before:]
             return False
         return True
+
+    def _packed_batches(self, bucket: Bucket) -> Iterator[list[Row]]:
+        """Declines a key that may not fit, since only `_merge_in_dict` can watch a value grow."""
+        with suppress(MemoryError):
+            folded = kernel.fold_packed(*bucket.batches.read_packed(), self._merge)
+            self._keys_are_comparable = folded is not None
+            if folded and folded[1] <= self._loop.room // 32:
+                yield from self._light_batches(folded[0])
+                return
+        raise _DeclinedError
 
     def _merge_in_dict(self, bucket: Bucket, runs: SortedRuns) -> bool:
         """Like `_merge_packed`, for any keys and any number of pairs whose merged values fit."""
@@ -146,11 +154,15 @@ class MergeTable:
         return True
 
     def _light_batches(self, rows: Iterator[Row]) -> Iterator[list[Row]]:
-        """Sets the heavy rows aside. Only the last of a batch can be one."""
         while batch := kernel.take(rows, BATCH)[0]:
-            if (weight := kernel.weigh(batch[-1])) > BATCH:
-                self._heavy.append((batch[-1][0], *self._heavy_file.write([batch.pop()], weight)))
-            yield batch
+            has_heavy = max(map(kernel.weigh, map(itemgetter(2), batch))) > BATCH
+            yield list(filter(self._is_light, batch)) if has_heavy else batch
+
+    def _is_light(self, row: Row) -> bool:
+        """Sets a heavy row aside."""
+        if (weight := kernel.weigh(row[2])) > BATCH:
+            self._heavy.append((row[0], *self._heavy_file.write([row], weight)))
+        return weight <= BATCH
 
 
 def _name_heaviest(table: dict[Any, Any], firsts: bytearray) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from spark_itask import kernel
 from spark_itask.data_partition import DataPartition
 from spark_itask.scale_loop import ScaleLoop
-from spark_itask.spill_file import Extents, SpillFile
+from spark_itask.spill_file import Extents, Place, SpillFile
 
 FAN_IN = 4096
 FRAMES_FAN_IN = 32
@@ -39,13 +39,14 @@ class _Run(DataPartition):
         if self._file.size:  # more will spill, and this batch is still in the cache
             self.serialize()
 
-    def _write(self, spilled: Extents, batch: list[Any], weight: int) -> None:
-        length = spilled.append(batch, weight)
-        if spilled.file.is_lazy(length):
+    def _write(self, file: SpillFile, batch: list[Any], weight: int) -> Place:
+        offset, length = file.write(batch, weight)
+        if file.is_lazy(length):
             weight = length + max(map(kernel.weigh, batch))
         self._needed = max(self._needed, weight)
+        return offset, length
 
-    def _read(self, spilled: Extents, index: int) -> Any:
+    def _read(self, spilled: Extents, index: int) -> Iterable[Any]:
         return spilled.stream(index)
 
 

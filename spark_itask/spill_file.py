@@ -23,6 +23,8 @@ from spark_itask.task import current_task
 
 BATCH = 64 << 10
 """The weight of records that are written, and read back, together."""
+Place = tuple[int, int]
+"""A batch's offset and length in its file."""
 
 _HEADER = struct.Struct("QI?")  # checksum, bytes of positions, whether pickled
 _by_identity: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -73,8 +75,8 @@ class SpillFile:
         """Whether no batch needed pickle."""
         self._kept: dict[int, Any] = {}
 
-    def write(self, records: list[Any], weight: int, positions: bytes = b"") -> tuple[int, int]:
-        """Returns the batch's offset and length. A failed write leaves earlier batches intact."""
+    def write(self, records: list[Any], weight: int, positions: bytes = b"") -> Place:
+        """A failed write leaves earlier batches intact."""
         packed = kernel.pack(records)
         body = self._pickle(records) if packed is None else packed
         self.is_packed &= packed is not None
@@ -204,7 +206,6 @@ class Extents:
             positions.write(places)
         return bodies.getvalue(), positions.getvalue()
 
-    def append(self, records: list[Any], weight: int, positions: bytes = b"") -> int:
-        """Returns the bytes written."""
-        self._places.extend(self.file.write(records, weight, positions))
-        return self._places[-1]
+    def append(self, place: Place) -> None:
+        """Adds a batch that has been written: wholly, or on a MemoryError not at all."""
+        self._places += array("q", place)

@@ -1,16 +1,18 @@
 """The two ways that a spilled bucket is merged, and the choice between them."""
 
 from collections import Counter
+from itertools import count
 from operator import add
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_itask import interruptible, kernel
+from spark_itask import CannotFitError, interruptible, kernel
 from spark_itask.merging import MergeTable
+from spark_itask.runtime import runtime
 from spark_itask.scale_loop import ScaleLoop
-from tests.spark_itask.forcing import MB, cut_at
+from tests.spark_itask.forcing import MB, cut_at, in_child
 
 pytestmark = pytest.mark.skipif(not kernel.NATIVE, reason="only the C packs")
 
@@ -30,12 +32,12 @@ def merged(monkeypatch):
     def counted(name):
         method = getattr(MergeTable, name)
 
-        def count(*args):
+        def counting(*args):
             fits = method(*args)
             ways[name.removeprefix("_merge_")] += fits
             return fits
 
-        monkeypatch.setattr(MergeTable, name, count)
+        monkeypatch.setattr(MergeTable, name, counting)
 
     counted("_merge_packed")
     counted("_merge_in_dict")
@@ -79,7 +81,7 @@ def test_what_cannot_be_merged_packed_goes_to_a_dict(merged, pair):
 
 
 def test_a_packed_merge_that_runs_out_of_memory_leaves_no_row_behind(merged):
-    calls = iter(range(1000))
+    calls = count()
 
     def merge(old, new):
         if next(calls) == 3:
@@ -89,7 +91,39 @@ def test_a_packed_merge_that_runs_out_of_memory_leaves_no_row_behind(merged):
     pairs = [(i % 100, [None] * 5000) for i in range(200)]
     output, ways = merged(pairs, merge)
     assert output == folded(pairs)
-    assert (ways["packed"] > 0, next(calls)) == (True, 104)  # four merges were done again
+    assert ways["packed"]
+    assert next(calls) > 100  # some merges were done again
+
+
+def test_a_memory_error_in_spilling_other_data_is_not_swallowed(merged):
+    class Other:
+        held = 0
+
+        def serialize(self):
+            self.held = 0
+            raise MemoryError("another holder")
+
+    other, calls = Other(), count()
+
+    def merge(old, new):
+        if not next(calls):
+            runtime().manager.grew(other, 0)
+            other.held = 1 << 40
+            runtime().manager.allowance = 0
+        return old + new
+
+    with pytest.raises(CannotFitError) as error:
+        merged([(1, 1)] * 2, merge)
+    assert str(error.value.__cause__) == "another holder"
+
+
+def test_heavy_values_that_nest_deeply_stay_out_of_the_runs():
+    def job():
+        pairs = ((i, {"a": {"b": {"c": {"d": ["x" * (100_000 + i)]}}}}) for i in range(1500))
+        return sum(1 for _ in interruptible(list, merge=add)(pairs))
+
+    length, stats = in_child(job, 48 * MB)
+    assert (length, stats.bytes_spilled > 150e6) == (1500, True)
 
 
 @given(

@@ -18,12 +18,14 @@ from hypothesis import strategies as st
 
 from spark_itask import DataPartition, SpillError, interruptible, kernel
 from spark_itask.counters import TIMELINE_LENGTH, Sample, Tally
+from spark_itask.merging import MergeTable
 from spark_itask.partition_manager import PartitionManager
 from spark_itask.scale_loop import ScaleLoop
 from spark_itask.sorted_runs import SortedRuns, by_key
 from spark_itask.spill_file import SpillFile
 from spark_itask.task import Task, simulate
 from tests.spark_itask.forcing import MB, cut_at, in_child
+from tests.spark_itask.starving import starved
 
 
 @pytest.fixture
@@ -83,6 +85,35 @@ def test_disk_full_names_the_directory_and_keeps_the_records(directory, monkeypa
             partition.serialize()
     partition.serialize()
     assert list(partition) == list(range(10_000))
+
+
+def waiting_partition(loop, pairs):
+    partition = DataPartition(pairs)
+    return partition, partition.drain
+
+
+def waiting_run(loop, pairs):
+    runs = SortedRuns(loop, by_key(itemgetter(0)))
+    runs.add(pairs)
+    return runs._runs[0], runs.merged
+
+
+def waiting_table(loop, pairs):
+    table = MergeTable(loop, add)
+    table.update(pairs)
+    return table, table.merged
+
+
+@pytest.mark.parametrize("waiting", [waiting_partition, waiting_run, waiting_table])
+def test_a_spill_that_runs_out_of_memory_neither_loses_nor_repeats_a_record(waiting):
+    """The error may surface in a function that catches it, or in a call that is then replayed."""
+    pairs, failed = [(i, "x" * 9000) for i in range(12)], 0
+    for nth in range(150):
+        with contextlib.suppress(MemoryError), ScaleLoop("spill") as loop:
+            holder, read = waiting(loop, pairs)
+            failed += isinstance(starved(nth, holder.serialize), MemoryError)
+            assert list(read()) == pairs, nth
+    assert failed > 10
 
 
 def test_disk_fills_in_the_middle_of_a_write(tmp_path):
