@@ -54,7 +54,8 @@ static int advance(Outflow *flow)
 
 static PyObject *outflow_next(Outflow *flow)
 {
-    PyObject **current = &running, *outer = *current, *record = NULL;
+    PyObject **volatile found = &running; /* or the compiler calls __tls_get_addr at each use */
+    PyObject **current = found, *outer = *current, *record = NULL;
     /* Threads take turns, as they may on the dict or list that stock hands on. */
     while (flow->reader && flow->reader != current) {
         Py_BEGIN_ALLOW_THREADS
