@@ -19,6 +19,8 @@ from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from typing import Any
 
+from zc_serializer import text_lines
+
 VARIABLE = "SPARK_ZC_QUICK_TASKS"
 FULL_COLLECTION_EVERY = 5.0
 """Seconds. In between, the daemon's collection sees only what the last task made."""
@@ -42,6 +44,7 @@ def _adopt_worker() -> None:
     if run_task is not None and run_task.__module__ != __name__:
         daemon.worker = without_waits(run_task)
         reread_only_changed_archives()
+        text_lines.speed_up(getattr(daemon, "UTF8Deserializer", None))
 
 
 def without_waits(run_task: Callable[..., Any]) -> Callable[..., Any]:
