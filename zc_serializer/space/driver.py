@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import re
 import secrets
 import socket
@@ -20,6 +21,7 @@ from zc_serializer.space import launch, route
 from zc_serializer.space.plan import VARIABLE, Charter, Plan
 
 _COLLECT_SECONDS = 5
+_START_SECONDS = 30
 _UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -62,7 +64,8 @@ class ExchangeSpace:
             try:
                 self._start(conf, config)
             except OSError as error:
-                reason = f"The metadata server cannot start ({error}); check {DRIVER_PORT}."
+                self.stop()
+                reason = f"The metadata server cannot start: {error}."
                 self._plan = self._plan._replace(obstacle=reason)
                 _warn(f"Shuffles go inline. {reason}")
         elif config.route == "exchange":
@@ -86,7 +89,6 @@ class ExchangeSpace:
         server.wait()
         with suppress(OSError):
             server.stdin.close()  # type: ignore[union-attr]
-        self._reservation.close()
         deadline = time.monotonic() + 10
         for keeper in self._keepers:
             with suppress(psutil.Error):
@@ -100,9 +102,21 @@ class ExchangeSpace:
             host = conf.get("spark.driver.host", host).strip("[]")
             bind = conf.get("spark.driver.bindAddress", host).strip("[]")
         retries = _count(conf, "spark.port.maxRetries", 16)
-        self._reservation = _reserve(bind, _ports(config.driver_port, retries))
-        bind, port = self._reservation.getsockname()[:2]
         secret = secrets.token_hex(32)
+        port = self._start_server(secret, bind, _ports(config.driver_port, retries))
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        ports = _ports(config.agent_port, retries)
+        charter = Charter(self._plan, secret, address, config.chunk_size, ports)
+        self.environment[VARIABLE] = charter.encode()
+
+    def _start_server(self, secret: str, host: str, ports: Sequence[int]) -> int:
+        """The port on which the server listens.
+
+        The server chooses it. A port held here could not be handed over without letting any other
+        server, an agent included, take it first.
+        """
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+        bind = min(found, key=lambda entry: entry[0])[4][0]  # IPv4 first, as in Java
         self._server = subprocess.Popen(
             launch.command("zc_serializer.space.metadata_server"),
             stdin=subprocess.PIPE,
@@ -111,21 +125,32 @@ class ExchangeSpace:
             start_new_session=True,  # Ctrl-C cancels a job, not the application
         )
         assert self._server.stdin
-        self._server.stdin.write(json.dumps([secret, bind, port, self._driver]).encode() + b"\n")
-        threading.Thread(target=self._listen, args=[self._server], name="zc", daemon=True).start()
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        ports = _ports(config.agent_port, retries)
-        charter = Charter(self._plan, secret, address, config.chunk_size, ports)
-        self.environment[VARIABLE] = charter.encode()
+        self._server.stdin.write(json.dumps([secret, bind, ports, self._driver]).encode() + b"\n")
+        bound: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        arguments = self._server, bound.put
+        threading.Thread(target=self._listen, args=arguments, name="zc", daemon=True).start()
+        try:
+            port = bound.get(timeout=_START_SECONDS)
+        except queue.Empty:
+            raise OSError(f"it took over {_START_SECONDS} s; check the driver's load") from None
+        if port is None:
+            raise OSError("it ended; the driver's standard error has the cause")
+        if not port:
+            raise OSError(f"no port is free on {host}; check {DRIVER_PORT}")
+        return port
 
-    def _listen(self, server: "subprocess.Popen[bytes]") -> None:
+    def _listen(
+        self, server: "subprocess.Popen[bytes]", bound: Callable[[int | None], None]
+    ) -> None:
         assert server.stdout
         warned, collect_after = False, 0.0
         with server.stdout as lines:
             for line in lines:
                 with suppress(Exception):  # a stray line or a stopping JVM must not end this thread
                     event, detail = json.loads(line)
-                    if event == "keeper" and self._one_machine and detail:
+                    if event == "port":
+                        bound(detail)
+                    elif event == "keeper" and self._one_machine and detail:
                         self._keepers.append(psutil.Process(detail))
                     elif event == "blocked" and not warned:
                         warned = True
@@ -135,6 +160,7 @@ class ExchangeSpace:
                         # A large heap takes long to collect: spend 2% of the time on it at most.
                         took = time.monotonic() - start
                         collect_after = start + max(_COLLECT_SECONDS, 50 * took)
+        bound(None)
 
 
 def _warn(message: str) -> None:
@@ -166,21 +192,3 @@ def _patience(conf: Mapping[str, str]) -> float:
 def _ports(first: int, retries: int) -> tuple[int, ...]:
     """Like Spark's own servers, ours try the next ports when theirs is taken."""
     return tuple(range(first, min(first + min(retries, 1000) + 1, 65536))) if first else (0,)
-
-
-def _reserve(host: str, ports: Sequence[int]) -> socket.socket:
-    """Holds a port for the server, so that its address is known before it has started.
-
-    Binding without SO_REUSEADDR fails if another application holds the port in this way. Setting
-    the option afterwards lets the server, which has it too, bind beside this socket and listen.
-    """
-    found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
-    family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first, as in Java
-    holder = socket.socket(family)
-    for port in ports:
-        with suppress(OSError):
-            holder.bind((address[0], port, *address[2:]))
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            return holder
-    holder.close()
-    raise OSError(f"no port is free on {host}")

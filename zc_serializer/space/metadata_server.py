@@ -25,16 +25,18 @@ def serve(metadata: Metadata, secret: str) -> rpc.Server:
 
 def _notify(event: str, detail: Any) -> None:
     with suppress(OSError):  # a driver that does not listen must not stall the server
-        os.write(1, json.dumps([event, detail]).encode() + b"\n")
+        # On a line of its own, whatever a site's start-up code has printed.
+        os.write(1, f"\n{json.dumps([event, detail])}\n".encode())
 
 
 def main() -> None:
-    secret, host, port, driver = json.loads(sys.stdin.readline())
+    secret, host, ports, driver = json.loads(sys.stdin.readline())
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each member
     os.set_blocking(1, False)
     server = serve(Metadata(_notify), secret)
-    if server.start(host, [port]):
+    _notify("port", port := server.start(host, ports))
+    if port:
         # A process that the driver forked keeps the pipe open, so the parent is watched as well.
         while os.getppid() == driver and not select.select([0], [], [], 0.5)[0]:
             pass
