@@ -10,9 +10,9 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
-_ROW = struct.Struct("7q2d")
+_ROW = struct.Struct("7q2dq")
 
 
 class State(enum.IntEnum):
@@ -44,6 +44,7 @@ class Row:
     """The least headroom that is of use to it."""
     began: float = 0.0
     progressed: float = 0.0
+    pid: int = field(default_factory=os.getpid)
 
 
 class Ledger:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from spark_itask.family import family_memory
 from spark_itask.ledger import Ledger, Rank, Row, State
 from spark_itask.limits import Limit, shared_limit
 from spark_itask.task import Task
 from zc_serializer.settings import spell
 
 USABLE = 0.9
-"""The rest of the budget is for what no row counts: the daemon, and code mapped from files."""
+"""The rest of the budget is for code mapped from files, and for growth between two readings."""
 STALL = 10.0
 POLL = 0.05
 LOG_EVERY = 10.0
@@ -66,6 +67,7 @@ class Scheduler:
         self._ledger: Ledger | None = None
         self._directory = ""
         self._limit_read = 0.0
+        self._family: dict[int, int] = {}
 
     def enter(self, task: Task) -> None:
         self._task, self._limit_read = task, 0.0
@@ -95,9 +97,11 @@ class Scheduler:
             if now - self._limit_read > LIMIT_LIFE:
                 held = self.row.resident + sum(row.resident for row in others)
                 self.limit = shared_limit(self._task.settings.memory, self._task.overhead, held)
+                sharing = self._ledger and self._task.attempt is not None
+                self._family = family_memory() if sharing and self._task.settings.memory else {}
                 self._limit_read = now
             self.row.need = max(self.row.need, min(self.limit.bytes // 16, 64 << 20))
-            decision = decide(self.row, others, int(self.limit.bytes * USABLE), now)
+            decision = decide(self.row, others, self._budget(others), now)
             if decision.run:
                 self.row.state = State.RUNNING
             self.row.claim = claim(decision)
@@ -116,6 +120,15 @@ class Scheduler:
                     f"for {spell(self.row.need)} of this executor's {self.limit}."
                 )
             time.sleep(POLL)
+
+    def _budget(self, others: Sequence[Row]) -> int:
+        """What the rows may hold together. The setting also covers workers that have no row."""
+        budget = int(self.limit.bytes * USABLE)
+        if setting := self._task.settings.memory:
+            listed = {row.pid for row in (self.row, *others)}
+            unlisted = sum(held for pid, held in self._family.items() if pid not in listed)
+            budget = min(budget, int(setting * USABLE) - unlisted)
+        return budget
 
     @contextmanager
     def _others(self) -> Iterator[list[Row]]:

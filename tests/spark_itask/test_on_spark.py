@@ -304,6 +304,33 @@ class TestSharedBudget:
         self.wait_for(lambda: hog() == [])
 
 
+def test_a_worker_that_runs_no_itask_counts_against_the_budget(tmp_path):
+    def wait_for(name):
+        deadline = time.monotonic() + 60
+        while not (tmp_path / name).exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    def hold_or_sort(index, _):
+        if index:
+            held = b"x" * (100 * MB)
+            (tmp_path / "holding").touch()
+            wait_for("sorted")
+            return [len(held)]
+        wait_for("holding")
+        rows = ((-n, f"{n:02000}") for n in range(100_000))
+        count = sum(1 for _ in sort(rows))
+        (tmp_path / "sorted").touch()
+        return [count]
+
+    sort = interruptible(sorted, sorted_by=itemgetter(0))
+    with application({"spark.itask.memory": "320m"}, "local[2]") as sc, workers_peak() as peak:
+        job = sc.range(2, numSlices=2).mapPartitionsWithIndex(hold_or_sort)
+        assert job.collect() == [100_000, 100 * MB]
+        assert stats(sc).interrupts
+    assert 200 * MB < peak[0] < 320 * MB
+
+
 def test_settings_are_checked_when_the_application_starts():
     conf = {"spark.itask.memory": "plenty", "spark.itask.enable": "true"}
     with (
