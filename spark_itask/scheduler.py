@@ -97,8 +97,8 @@ class Scheduler:
             if now - self._limit_read > LIMIT_LIFE:
                 held = self.row.resident + sum(row.resident for row in others)
                 self.limit = shared_limit(self._task.settings.memory, self._task.overhead, held)
-                sharing = self._ledger and self._task.attempt is not None
-                self._family = family_memory() if sharing and self._task.settings.memory else {}
+                wanted = self._task.settings.memory and self._task_ledger
+                self._family = family_memory() if wanted else {}
                 self._limit_read = now
             self.row.need = max(self.row.need, min(self.limit.bytes // 16, 64 << 20))
             decision = decide(self.row, others, self._budget(others), now)
@@ -130,10 +130,15 @@ class Scheduler:
             budget = min(budget, int(setting * USABLE) - unlisted)
         return budget
 
+    @property
+    def _task_ledger(self) -> Ledger | None:
+        """The ledger outlives the task that opened it, and work outside a task does not use it."""
+        return None if self._task.attempt is None else self._ledger
+
     @contextmanager
     def _others(self) -> Iterator[list[Row]]:
-        if self._ledger is None or self._task.attempt is None:
+        if (ledger := self._task_ledger) is None:
             yield []
         else:
-            with self._ledger.exchange(self.row) as others:
+            with ledger.exchange(self.row) as others:
                 yield others
