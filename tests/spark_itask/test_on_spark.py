@@ -6,7 +6,6 @@ import signal
 import sqlite3
 import subprocess
 import sys
-import time
 import urllib.request
 from collections import Counter
 from contextlib import closing
@@ -23,6 +22,7 @@ from spark_itask.application import application
 from spark_itask.ledger import Ledger, Row, State
 from spark_itask.limits import ADDRESS_SPACE
 from tests.spark_itask.forcing import MB
+from tests.waiting import eventually
 from zc_serializer.settings import PluginWarning, SettingError
 
 pytestmark = pytest.mark.spark
@@ -275,12 +275,6 @@ class TestSharedBudget:
 
         return ThreadPoolExecutor(1).submit(job)
 
-    def wait_for(self, condition):
-        deadline = time.monotonic() + 60
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-
     def test_worker_killed_while_parked(self, sc, hog, tmp_path):
         def note_pid(index, records):
             (tmp_path / f"{index}").write_text(str(os.getpid()))
@@ -289,7 +283,7 @@ class TestSharedBudget:
         hog()
         rdd = sc.range(30, numSlices=3).mapPartitionsWithIndex(note_pid)
         job = self.in_background(rdd.mapPartitions(interruptible(list)).collect)
-        self.wait_for(lambda: hog() == [State.PARKED] * 3)
+        eventually(lambda: hog() == [State.PARKED] * 3, 60)
         os.kill(int((tmp_path / "1").read_text()), signal.SIGKILL)
         hog(Row())
         assert job.result(60) == list(range(30))
@@ -298,26 +292,20 @@ class TestSharedBudget:
     def test_a_parked_task_can_be_cancelled(self, sc, hog):
         hog()
         job = self.in_background(sc.range(3, numSlices=1).mapPartitions(interruptible(list)).count)
-        self.wait_for(lambda: hog() == [State.PARKED])
+        eventually(lambda: hog() == [State.PARKED], 60)
         sc.cancelAllJobs()
         assert "cancel" in str(job.exception(60))
-        self.wait_for(lambda: hog() == [])
+        eventually(lambda: hog() == [], 60)
 
 
 def test_a_worker_that_runs_no_itask_counts_against_the_budget(tmp_path):
-    def wait_for(name):
-        deadline = time.monotonic() + 60
-        while not (tmp_path / name).exists():
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-
     def hold_or_sort(index, _):
         if index:
             held = b"x" * (100 * MB)
             (tmp_path / "holding").touch()
-            wait_for("sorted")
+            eventually((tmp_path / "sorted").exists, 60)
             return [len(held)]
-        wait_for("holding")
+        eventually((tmp_path / "holding").exists, 60)
         rows = ((-n, f"{n:02000}") for n in range(100_000))
         count = sum(1 for _ in sort(rows))
         (tmp_path / "sorted").touch()

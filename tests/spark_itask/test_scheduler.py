@@ -13,6 +13,7 @@ from spark_itask.scheduler import STALL, decide
 from spark_itask.settings import Settings
 from spark_itask.task import Task, simulate
 from tests.spark_itask.forcing import MB, finish, start
+from tests.waiting import eventually
 
 NOW = 100.0
 
@@ -87,13 +88,6 @@ def work(directory, attempt, hold_at=None, log=None):
     return task.tally.freeze()
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 @pytest.fixture
 def hog(tmp_path):
     """This process's row in the ledger, as an older task that has claimed the whole budget."""
@@ -116,7 +110,7 @@ def test_a_parked_task_says_so_and_resumes_on_grow(tmp_path, hog):
     hog()
     log = tmp_path / "log"
     child = start(work, tmp_path, 1, None, log)
-    wait_for(lambda: log.exists() and log.read_text().count("has been parked for") > 1)
+    eventually(lambda: log.exists() and log.read_text().count("has been parked for") > 1, 60)
     assert states(hog(Row())) == [State.PARKED]
     stats = finish(*child)
     assert stats.parks == 1
@@ -127,7 +121,7 @@ def test_a_parked_task_says_so_and_resumes_on_grow(tmp_path, hog):
 def test_worker_killed_while_parked(tmp_path, hog):
     hog()
     victim, survivor = start(work, tmp_path, 1)[0], start(work, tmp_path, 2)
-    wait_for(lambda: states(hog()) == [State.PARKED] * 2)
+    eventually(lambda: states(hog()) == [State.PARKED] * 2, 60)
     victim.kill()
     victim.join()
     assert [other.attempt for other in hog(Row())] == [2]
@@ -136,7 +130,7 @@ def test_worker_killed_while_parked(tmp_path, hog):
 
 def test_worker_killed_with_spills_open_gives_back_its_share_and_its_files(tmp_path, hog):
     victim, _ = start(work, tmp_path, 1, 70_000)
-    wait_for((tmp_path / "holding-1").exists)
+    eventually((tmp_path / "holding-1").exists, 60)
     spills = [
         link for link in os.scandir(f"/proc/{victim.pid}/fd") if "deleted" in os.readlink(link)
     ]

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
@@ -11,6 +10,7 @@ from unittest import mock
 import psutil
 import xxhash
 
+from tests.waiting import eventually
 from zc_serializer.space import ChunkReader, ChunkWriter
 from zc_serializer.space.channel import Request
 from zc_serializer.space.driver import ExchangeSpace
@@ -24,14 +24,6 @@ CLUSTER = {
     "spark.shuffle.io.retryWait": "1s",
 }
 APART = {**CLUSTER, "spark.shuffle.readHostLocalDisk": "false"}  # bytes travel by gRPC
-
-
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
 
 
 def ended(process):

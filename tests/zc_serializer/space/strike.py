@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 import zc_serializer.spark
-from tests.zc_serializer.space.rig import ended, eventually
+from tests.waiting import eventually
+from tests.zc_serializer.space.rig import ended
 from zc_serializer.space.diagnosis import diagnose
 
 PHASES = ["write", "between", "read"]

@@ -13,8 +13,9 @@ import pytest
 
 import zc_serializer.spark
 from spark_itask.application import ZC, application
+from tests.waiting import eventually
 from tests.zc_serializer.space import strike
-from tests.zc_serializer.space.rig import ended, eventually
+from tests.zc_serializer.space.rig import ended
 from tests.zc_serializer.space.strike import PHASES, Job, started
 from zc_serializer.config import ROUTE
 from zc_serializer.space import route

@@ -13,7 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.zc_serializer.space.rig import Executor, ended, eventually, get, put, rig
+from tests.waiting import eventually
+from tests.zc_serializer.space.rig import Executor, ended, get, put, rig
 from zc_serializer.space import ChunkLost, Unavailable, route
 from zc_serializer.space.channel import Request
 from zc_serializer.space.diagnosis import diagnose

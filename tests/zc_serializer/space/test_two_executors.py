@@ -17,7 +17,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.zc_serializer.space.rig import APART, CLUSTER, ended, eventually, get, rig
+from tests.waiting import eventually
+from tests.zc_serializer.space.rig import APART, CLUSTER, ended, get, rig
 from zc_serializer.settings import PluginWarning
 from zc_serializer.space import ChunkLost, prefetch, route, rpc
 from zc_serializer.space.copies import Copies

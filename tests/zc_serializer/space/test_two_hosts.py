@@ -12,8 +12,9 @@ import pytest
 import zc_serializer
 from benchmarks.two_hosts import possible, two_hosts
 from spark_itask.application import ZC, application
+from tests.waiting import eventually
 from tests.zc_serializer.space import strike
-from tests.zc_serializer.space.rig import ended, eventually
+from tests.zc_serializer.space.rig import ended
 from tests.zc_serializer.space.strike import PHASES, Job, recovered, reports
 from zc_serializer.settings import PluginWarning
 from zc_serializer.space import store
