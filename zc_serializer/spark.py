@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyspark import RDD, SparkContext
-from pyspark.serializers import CloudPickleSerializer
+from pyspark.serializers import AutoBatchedSerializer, CloudPickleSerializer
 from pyspark.traceback_utils import SCCallSiteSync
 
 from zc_serializer import counters, task_cost
@@ -189,10 +189,13 @@ def _shuffle(rdd: Any, application: _Application, reducers: int, function: Any) 
         # The JVM tells partitioners apart by this id, so the result is co-partitioned with stock's.
         placed = pairs.partitionBy(sc._jvm.PythonPartitioner(reducers, id(function)))
     handles: Any = RDD(sc._jvm.PythonRDD.valueOfPair(placed), sc, ReduceSide(*shuffle))
-    pickles = handles.mapPartitionsWithIndex(_unchanged, preservesPartitioning=True)._jrdd
+    pickling = handles.mapPartitionsWithIndex(_unchanged, preservesPartitioning=True)
+    # Like stock's, these frames promise no length, whatever batchSize the context has.
+    pickling._jrdd_deserializer = AutoBatchedSerializer(sc._unbatched_serializer)
+    pickles = pickling._jrdd
     # Not on the Python RDD: the stages that follow keep only the JVM's.
     vars(pickles)["_zc_handles"] = handles
-    result: Any = RDD(pickles, sc, sc.serializer)
+    result: Any = RDD(pickles, sc, pickling._jrdd_deserializer)
     result.partitioner = _rdd.Partitioner(reducers, function)
     return result
 

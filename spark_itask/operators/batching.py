@@ -2,10 +2,8 @@
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import Any
 
-from spark_itask import kernel
 from spark_itask.operators.loops import scatter
 
 Dumps = Callable[[list[Any]], bytes]
@@ -22,17 +20,3 @@ def keyed_frames(
         for reducer in list(batches):
             yield _REDUCER.pack(reducer)
             yield dumps(batches.pop(reducer))
-
-
-def even_frames(dumps: Dumps, least: int, reducers: int, records: Iterable[Any]) -> Iterator[bytes]:
-    """Frames for the JVM to deal in turn. The cuts depend on the records alone, as retries need.
-
-    They start as stock's, `least` records long, and grow to 2% of what each reducer has had.
-    """
-    source, sent = iter(records), 0
-    while batch := kernel.take(islice(source, max(least, sent // (50 * reducers))), FRAME)[0]:
-        sent += len(batch)
-        frame = dumps(batch)
-        del batch
-        yield frame
-        del frame

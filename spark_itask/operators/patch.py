@@ -13,7 +13,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, repeat
+from itertools import accumulate, combinations, repeat
 from operator import itemgetter
 from types import FrameType
 from typing import Any
@@ -22,6 +22,7 @@ import pyspark
 from pyspark import RDD
 
 from spark_itask.operators import batching, combining, grouping, sorting
+from spark_itask.operators.repartitioning import FrameSerializer
 from spark_itask.operators.running import run
 from zc_serializer import task_cost
 from zc_serializer.requirement import guarded
@@ -34,7 +35,7 @@ _rdd: Any = sys.modules[RDD.__module__]  # pyspark.rdd in 3.5, pyspark.core.rdd 
 _PRIVATE_NAMES = {
     "": "AutoBatchedSerializer BatchedSerializer CPickleSerializer Partitioner PipelinedRDD "
     "RDDSampler ResultIterable SCCallSiteSync fail_on_stopiteration portable_hash",
-    "RDD": "_defaultReducePartitions _is_barrier",
+    "RDD": "_defaultReducePartitions _is_barrier _reserialize",
 }
 _NAMES_USED_BY = {
     "PipelinedRDD.__init__": "func _prev_jrdd _prev_jrdd_deserializer _bypass_serializer",
@@ -109,7 +110,7 @@ def _dispatching(stock: Callable[..., Any], replacement: Callable[..., Any]) -> 
                     call.arguments["keyfunc"] = None
                 with _call_site(self.ctx, stock.__name__):
                     result = replacement(*call.args)
-                if result is not None:
+                if result is not NotImplemented:
                     return result
         return stock(self, *args, **kwargs)
 
@@ -141,7 +142,7 @@ def _call_site(sc: Any, name: str) -> Any:
 
 
 def _replaces(function: Callable[..., Any]) -> Callable[..., Any]:
-    """It gets every argument, defaults included. If it returns None, stock's method runs."""
+    """It gets every argument, defaults included. NotImplemented leaves the call to stock."""
     _replacements[function.__name__] = function
     return function
 
@@ -254,11 +255,20 @@ def _group(rdds: list[Any], plan: grouping.Grouping, count: Any, place: Any) -> 
         alike = first.partitioner is not None and first.partitioner == rdds[1].partitioner
     step = (grouping.label,) if alike else (run, grouping.group_early)
     sides = [_then(rdd, *step, plan, side) for side, rdd in enumerate(rdds)]
-    if alike or len(sides) == 1 or any(side._is_barrier() for side in sides):
+    if alike or len(sides) == 1 or not _union_concatenates(sides):
         pieces = functools.reduce(RDD.union, sides)
     else:
         pieces = _concatenate(sides)
     return _then(_shuffle(pieces, _reducers(pieces, count), place), run, grouping.group, plan)
+
+
+def _union_concatenates(stages: list[Any]) -> bool:
+    """The JVM zips inputs that it knows to be partitioned alike, which Python may not know."""
+    kept = [stage._prev_jrdd.partitioner() for stage in stages if stage.preservesPartitioning]
+    return not (
+        any(stage._is_barrier() for stage in stages)
+        or any(one.isPresent() and one.equals(other) for one, other in combinations(kept, 2))
+    )
 
 
 class _Unread:
@@ -380,11 +390,16 @@ def repartitionAndSortWithinPartitions(
 
 @_replaces
 def coalesce(self: Any, numPartitions: Any, shuffle: Any) -> Any:
-    if not shuffle or numPartitions is None:
-        return None
-    codec, size = _rdd.CPickleSerializer(), self.ctx._batchSize
-    least = min(size, 10) if size > 0 else 10
-    frames = _then(self, batching.even_frames, codec.dumps, least, numPartitions)
-    frames._bypass_serializer = True
-    dealt = frames._jrdd.coalesce(numPartitions, True)
-    return RDD(dealt, self.ctx, _rdd.AutoBatchedSerializer(codec))
+    length = min(10, self.ctx._batchSize or 1024)
+    if not shuffle or numPartitions is None or length < 0:
+        return NotImplemented
+    frames = FrameSerializer(_rdd.CPickleSerializer(), length)
+    return RDD(self._reserialize(frames)._jrdd.coalesce(numPartitions, True), self.ctx, frames)
+
+
+@_replaces
+def saveAsPickleFile(self: Any, path: Any, batchSize: Any) -> Any:
+    """Stock would store the frames as they are, and the JVM cannot unpickle one that has parts."""
+    if not isinstance(self._jrdd_deserializer, FrameSerializer):
+        return NotImplemented
+    return self.mapPartitions(iter).saveAsPickleFile(path, batchSize)
