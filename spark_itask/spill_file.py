@@ -35,26 +35,28 @@ def _recall(identity: int) -> Any:
     return _by_identity[identity]
 
 
-class _Pickler(pickle.Pickler):
-    """Classes and functions stay in memory, so those of a notebook come back as themselves."""
+class LocalPickler(pickle.Pickler):
+    """Its pickles load in this process, for as long as `kept` lives.
 
-    kept: dict[int, Any]
+    Classes and functions stay in memory, so those of a notebook come back as themselves.
+    """
+
+    def __init__(self, file: Any, kept: dict[int, Any]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._kept = kept
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, FunctionType)) and value is not _recall:
-            self.kept[id(value)] = _by_identity[id(value)] = value
+            self._kept[id(value)] = _by_identity[id(value)] = value
             return _recall, (id(value),)
+        return NotImplemented
+
+
+class _Pickler(LocalPickler):
+    def reducer_override(self, value: Any) -> Any:
         frames = sys.modules.get("spark_itask.frames")
-        return frames.reduce(value) if frames else NotImplemented
-
-
-def pickled(records: list[Any], kept: dict[int, Any]) -> memoryview:
-    """A pickle that this process can load for as long as `kept` lives."""
-    stream = io.BytesIO()
-    pickler = _Pickler(stream, pickle.HIGHEST_PROTOCOL)
-    pickler.kept = kept
-    pickler.dump(records)
-    return stream.getbuffer()
+        reduced = frames.reduce(value) if frames else NotImplemented
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
 class SpillFile:
@@ -148,7 +150,8 @@ class SpillFile:
 
     def _pickle(self, records: list[Any]) -> memoryview:
         try:
-            return pickled(records, self._kept)
+            _Pickler(stream := io.BytesIO(), self._kept).dump(records)
+            return stream.getbuffer()
         except (TypeError, pickle.PicklingError) as error:
             raise pickle.PicklingError(
                 f"{self._name} must spill records that cannot be pickled: {error}. Turn them "

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from spark_itask import BrokenPromiseError, current_slice, interruptible
 from spark_itask.settings import Settings
 from spark_itask.task import Task, simulate
-from tests.spark_itask.forcing import MB, cut_at
+from tests.spark_itask.forcing import MB, cut_at, in_child
 
 KEYS = st.sampled_from([None, 0, 1, 1.0, True, -1, -2, "a", "é", (1, "a"), b"a", 2**70, 2.5])
 RECORDS = st.lists(st.tuples(KEYS, st.integers(-3, 3)), max_size=40)
@@ -248,3 +248,15 @@ def test_a_key_may_hold_lists_dicts_and_sets():
     keys = [[1], (1, [2]), {"a": [1]}, {3}, bytearray(b"a"), "plain", (1, 2)]
     sizes = interruptible(lambda records: Counter(map(repr, records)).values(), key=lambda key: key)
     assert cut_at([1], sizes, keys * 3)[0] == [3] * len(keys)
+
+
+def test_a_large_refilled_object_is_noticed_however_little_memory_is_left():
+    def refilled_buffer(records):
+        pair = [None, bytearray(2 * MB)]
+        for pair[0] in records:
+            pair[1][-1] = pair[0]
+            yield pair
+
+    function = interruptible(refilled_buffer, sorted_by=first)
+    output, _ = in_child(lambda: [(n, data[-1]) for n, data in function(range(4))], 24 * MB)
+    assert output == [(n, n) for n in range(4)]
