@@ -69,7 +69,7 @@ class MergeTable:
     def spill(self, pairs: Iterable[Any]) -> None:
         """Puts pairs straight on disk, after any that are there."""
         self._buckets = self._buckets or Buckets(self._loop, by_hash(None))
-        with collector_paused():
+        with collector_paused(self._loop.task.settings.tune_gc):
             self._buckets.extend(pairs)
 
     def merged(self) -> Iterator[tuple[Any, Any]]:
@@ -88,7 +88,7 @@ class MergeTable:
             bucket = waiting.pop()
             # Buckets that were dealt together are alike, and a merge that fails is work wasted.
             alike = bucket.divisible and bucket.weight > 0.9 * misfit.get(bucket.depth, math.inf)
-            with collector_paused():
+            with collector_paused(self._loop.task.settings.tune_gc):
                 fits = self._merge_packed(bucket, runs) or (
                     not alike and self._merge_in_dict(bucket, runs)
                 )

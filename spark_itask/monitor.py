@@ -28,10 +28,10 @@ def signal_for(growth: int, room: int, useless_seconds: float, seconds: float) -
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def collector_paused(allowed: bool) -> Iterator[None]:
     """For the runtime's own bursts of short-lived records, where a collection finds nothing."""
-    enabled = gc.isenabled()
-    gc.disable()
+    if enabled := allowed and gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
@@ -78,7 +78,6 @@ class Monitor:
         self.address_space = self.resident = 0
         self.useless_seconds = 0.0
         self._collection_began = 0.0
-        self._frozen = False
         self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()
         self._lock = threading.RLock()  # a function may read its input in a thread of its own
 
@@ -87,19 +86,7 @@ class Monitor:
         kernel.watch(self.address_limit.bytes if self.address_limit else 0)
         gc.callbacks.append(self._on_collection)
 
-    def freeze(self) -> None:
-        """Hides the worker's own objects from the collector, which each slice would rouse."""
-        if not self._frozen and not gc.get_freeze_count():
-            gc.freeze()
-            self._frozen = True
-
-    def _thaw(self) -> None:
-        if self._frozen:
-            gc.unfreeze()
-            self._frozen = False
-
     def stop(self) -> None:
-        self._thaw()
         gc.callbacks.remove(self._on_collection)
         kernel.unwatch()
 
@@ -125,7 +112,6 @@ class Monitor:
     def reclaim(self, collect: bool) -> None:
         """Frees what a finished call has left: its cycles if `collect`, and its segments."""
         if collect:
-            self._thaw()
             gc.collect()
         if sweep := getattr(sys.modules.get("zc_serializer.segments"), "sweep", None):
             sweep()

@@ -193,8 +193,6 @@ class ScaleLoop:
         self.count("interrupts")
         self.count(f"interrupts by {cause}")
         self._sample(interrupted=True)
-        if self.task.attempt is not None:
-            self.runtime.monitor.freeze()
         self.admit()
 
     def admit(self) -> None:

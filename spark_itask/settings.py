@@ -5,9 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from zc_serializer.settings import flag, size
+from zc_serializer.task_cost import SWITCHES
 
 PREFIX = "spark.itask."
-NAMES = tuple(PREFIX + name for name in ("memory", "operators", "enabled", "forceInterrupts"))
+NAMES = (
+    *(PREFIX + name for name in ("memory", "operators", "enabled", "forceInterrupts")),
+    *SWITCHES,
+)
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Settings:
     operators: bool = False
     enabled: bool = True
     force_interrupts: bool = False
+    tune_gc: bool = True
 
     @classmethod
     def read(cls, conf: Mapping[str, str]) -> "Settings":
@@ -24,6 +29,7 @@ class Settings:
             operators=flag(conf, "spark.itask.operators", False),
             enabled=flag(conf, "spark.itask.enabled", True),
             force_interrupts=flag(conf, "spark.itask.forceInterrupts", False),
+            tune_gc=flag(conf, "spark.itask.tuneGc", True),
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from spark_itask.counters import Stats, Tally
 from spark_itask.settings import NAMES, PREFIX, Settings, overhead_allowance
 from spark_itask.task import Task
+from zc_serializer import task_cost
 from zc_serializer.requirement import guarded, lend_python
 from zc_serializer.settings import warn_of_unknown
 
@@ -41,6 +42,7 @@ def prepare(sc: Any) -> None:
     conf = dict(sc._conf.getAll())
     warn_of_unknown(conf, PREFIX, NAMES)
     Settings.read(conf)
+    task_cost.request(conf, {})
 
 
 def start(sc: Any) -> None:

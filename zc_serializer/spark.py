@@ -131,7 +131,7 @@ def _switch_on(sc: Any) -> None:
 
     space = ExchangeSpace(dict(sc._conf.getAll()), collect_garbage, executor_hosts)
     sc.environment.update(space.environment)
-    task_cost.request(sc.environment)
+    task_cost.request(dict(sc._conf.getAll()), sc.environment)
     lend_python(sc)
     sc._zc_application = _Application(space, sc.accumulator(Counter(), counters.Sum(True)))
 

@@ -2,7 +2,7 @@
 
 - The JVM sends a task in several writes, with Nagle's algorithm on. So the second waits until the
   worker acknowledges the first, which Linux puts off for 40 ms.
-- The daemon runs a full collection after each task, over every module that has been imported.
+- The daemon runs a full collection after each task, over PySpark's own modules too.
 - On PySpark 3.5, every task's `importlib.invalidate_caches()` reads the directory of pyspark.zip
   again, once for each package in it.
 
@@ -13,22 +13,28 @@ import gc
 import os
 import socket
 import sys
-import time
 import zipimport
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
-from zc_serializer import text_lines
+from zc_serializer import settings, text_lines
 
 VARIABLE = "SPARK_ZC_QUICK_TASKS"
-FULL_COLLECTION_EVERY = 5.0
-"""Seconds. In between, the daemon's collection sees only what the last task made."""
+SWITCHES = {
+    "spark.itask.tuneGc": "SPARK_ITASK_TUNE_GC",
+    "spark.itask.cacheZipImports": "SPARK_ITASK_CACHE_ZIP_IMPORTS",
+    "spark.itask.fastTextLines": "SPARK_ITASK_FAST_TEXT_LINES",
+}
+"""Each setting, and the variable that is 0 in the workers' environment if it is false."""
 
 
-def request(environment: MutableMapping[str, str]) -> None:
+def request(conf: Mapping[str, str], environment: MutableMapping[str, str]) -> None:
     """On the driver, with `sc.environment`. An executor without the package takes no notice."""
     environment[VARIABLE] = "1"
+    for setting, variable in SWITCHES.items():
+        if not settings.flag(conf, setting, True):
+            environment[variable] = "0"
 
 
 def serve_daemon() -> None:
@@ -43,27 +49,24 @@ def _adopt_worker() -> None:
     run_task = getattr(daemon, "worker", None)
     if run_task is not None and run_task.__module__ != __name__:
         daemon.worker = without_waits(run_task)
-        reread_only_changed_archives()
-        text_lines.speed_up(getattr(daemon, "UTF8Deserializer", None))
+        tune_gc, cache_imports, fast_text = (os.environ.get(v) != "0" for v in SWITCHES.values())
+        if tune_gc:
+            gc.freeze()  # only now, before any task, so it hides nothing of the user's
+        if cache_imports:
+            reread_only_changed_archives()
+        if fast_text:
+            text_lines.speed_up(getattr(daemon, "UTF8Deserializer", None))
 
 
 def without_waits(run_task: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps the daemon's function that runs one task on a connection to the JVM."""
-    thawed = time.monotonic()
 
     def run(connection: Any, *args: Any, **kwargs: Any) -> Any:
-        nonlocal thawed
         # Linux forgets QUICKACK whenever the worker answers. A Unix socket has neither option.
         with suppress(OSError, AttributeError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-        gc.freeze()
-        try:
-            return run_task(connection, *args, **kwargs)
-        finally:
-            if time.monotonic() - thawed > FULL_COLLECTION_EVERY:
-                gc.unfreeze()
-                thawed = time.monotonic()
+        return run_task(connection, *args, **kwargs)
 
     return run
 

@@ -52,7 +52,7 @@ def combine(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
 def _filled(loop: ScaleLoop, aggregator: Aggregator, piece: Iterable[Any]) -> Combiner:
     table = Combiner(aggregator.create, aggregator.merge_value)
     loop.subject = partial(_name_suspect, loop, table)
-    with holding():
+    with holding(loop):
         aggregator.guard(table.fill)(piece)
     return table
 

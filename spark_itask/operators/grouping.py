@@ -47,7 +47,7 @@ def group_early(grouping: Grouping, side: int, records: Iterable[Any]) -> Output
     with MapSideLoop(grouping.name) as loop:
         for piece in loop.slices(pieces):
             table = Grouper(grouping.sides)
-            with holding():
+            with holding(loop):
                 table.fill(islice(piece, PROBE))
                 streams = (
                     len(table) > PROBE * 15 // 16
@@ -87,7 +87,7 @@ def group(grouping: Grouping, pieces: Iterable[Pair]) -> Outputs:
         spilled = _SpilledGroups(loop, grouping.sides)
         for piece in loop.slices(pieces):
             table = Grouper(grouping.sides)
-            with holding():
+            with holding(loop):
                 table.fill(piece)
             if loop.is_only_call():
                 yield grouping.finish(table.rows())

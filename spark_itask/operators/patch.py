@@ -48,7 +48,7 @@ _replacements: dict[str, Callable[..., Any]] = {}
 
 def install(sc: Any) -> None:
     """Switches the operators on for one context."""
-    task_cost.request(sc.environment)
+    task_cost.request(dict(sc._conf.getAll()), sc.environment)
     sc._itask_operators = _patch()
 
 

@@ -40,13 +40,14 @@ class MapSideLoop(OperatorLoop):
 
 
 @contextmanager
-def holding() -> Iterator[None]:
+def holding(loop: ScaleLoop) -> Iterator[None]:
     """While a slice is read in. Full collections would walk it again and again, and free nothing.
 
     Young cycles are collected as usual. Old ones count as growth, and go at the next interrupt.
     """
     young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, max(old, 1000))
+    if loop.task.settings.tune_gc:
+        gc.set_threshold(young, middle, max(old, 1000))
     try:
         yield
     finally:

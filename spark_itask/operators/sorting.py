@@ -18,7 +18,7 @@ def sort(name: str, keyfunc: KeyFunction, reverse: bool, records: Iterable[Any])
     with OperatorLoop(name) as loop:
         runs = SortedRuns(loop, by_key(rank, reverse))
         for piece in loop.slices(records):
-            with holding():
+            with holding(loop):
                 run = _sorted(piece, keyfunc, reverse)
             if loop.is_only_call():
                 yield release(run)

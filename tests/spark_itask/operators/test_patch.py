@@ -91,7 +91,7 @@ module = sys.modules[pyspark.RDD.__module__]
 {change}
 before = dict(vars(pyspark.RDD))
 for _ in range(2):
-    patch.install(sc := types.SimpleNamespace(environment={{}}))
+    patch.install(sc := types.SimpleNamespace(environment={{}}, _conf=pyspark.SparkConf(False)))
 assert dict(vars(pyspark.RDD)) == before and not sc._itask_operators
 """
     command = [sys.executable, "-W", "always", "-c", program]

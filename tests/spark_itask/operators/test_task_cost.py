@@ -2,7 +2,7 @@
 
 import gc
 import importlib
-import socket
+import os
 import sys
 import weakref
 import zipfile
@@ -10,7 +10,9 @@ import zipimport
 
 import pytest
 
+from spark_itask import current_slice, interruptible
 from spark_itask.application import OPERATORS, ZC, application
+from tests.spark_itask.forcing import cut_at
 from zc_serializer import task_cost
 
 
@@ -41,25 +43,70 @@ def test_an_archive_is_read_again_only_if_it_has_changed(tmp_path, monkeypatch):
     assert not importer.find_spec("second")
 
 
-def test_a_cycle_that_outlived_its_task_is_still_collected(monkeypatch):
-    class Model:
-        pass
+class Model:
+    def __init__(self, size):
+        self.itself, self.weights = self, bytearray(size)
 
-    model = Model()
-    model.itself, alive = model, weakref.ref(model)
-    run = task_cost.without_waits(lambda connection: 0)
-    with socket.socket(socket.AF_UNIX) as connection:
-        try:
-            run(connection)
-            del model
+
+def load_next_model(collect):
+    """As a worker that keeps one model in a module does."""
+    models = vars(sys).setdefault("models", {})
+    models.clear()
+    if collect:
+        gc.collect()
+        models["current"] = Model(300 << 20)
+    return os.getpid()
+
+
+@pytest.mark.spark
+def test_a_model_that_the_user_frees_makes_room_for_the_next():
+    conf = {**OPERATORS, **ZC, "spark.executor.pyspark.memory": "500m"}
+    with application(conf, "local[1]") as sc:
+        job = sc.parallelize([0], 1)
+        workers = {job.map(lambda _: load_next_model(True)).sum() for _ in range(3)}
+        # With no collection of the user's, the daemon's frees it.
+        workers.add(job.map(lambda _: load_next_model(False)).sum())
+        assert job.map(lambda _: len(Model(300 << 20).weights)).sum() == 300 << 20
+    assert len(workers) == 1
+
+
+def test_a_decorated_function_can_collect_what_was_made_before_an_interrupt():
+    @interruptible
+    def drop(records):
+        list(records)
+        if not current_slice().is_first:
+            models.clear()
             gc.collect()
-            assert alive() is not None
-            monkeypatch.setattr(task_cost, "FULL_COLLECTION_EVERY", 0)
-            run(connection)
-            gc.collect()
-            assert alive() is None
-        finally:
-            gc.unfreeze()
+        yield alive() is None
+
+    models = [Model(1)]
+    alive = weakref.ref(models[0])
+    assert cut_at([1], drop, range(2), attempt=1)[0] == [False, True]
+
+
+def changes(_):
+    from pyspark.serializers import UTF8Deserializer
+
+    ours = [
+        getattr(function, "__module__", "").startswith("zc_serializer")
+        for function in (zipimport.zipimporter.invalidate_caches, UTF8Deserializer.load_stream)
+    ]
+    return gc.get_freeze_count() > 1000, ours[0] and sys.version_info < (3, 13), ours[1]
+
+
+@pytest.mark.spark
+@pytest.mark.parametrize("off", task_cost.SWITCHES)
+def test_each_change_to_the_worker_can_be_turned_off(off):
+    def thresholds(kept, value):
+        return kept | {(gc.get_threshold()[2], gc.isenabled())}
+
+    with application({**OPERATORS, **ZC, off: " False"}, "local[1]") as sc:
+        [changed] = sc.parallelize([0], 1).map(changes).collect()
+        pairs = sc.parallelize([(0, 0)], 1).aggregateByKey(set(), thresholds, set.union)
+        [(_, seen)] = pairs.collect()
+    wanted = [name != off for name in task_cost.SWITCHES]
+    assert list(changed) == [wanted[0], wanted[1] and sys.version_info < (3, 13), wanted[2]]
+    assert (seen == {(gc.get_threshold()[2], True)}) == (off == "spark.itask.tuneGc")
 
 
 def runs_without_waits(_):
