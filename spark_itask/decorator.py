@@ -17,7 +17,7 @@ from spark_itask.errors import brief
 from spark_itask.options import Options, Selector, columns, getter
 from spark_itask.reuse import safe_to_hold
 from spark_itask.scale_loop import Boundary, ScaleLoop, Slice
-from spark_itask.spark import Courier
+from spark_itask.spark import Courier, expect_unordered
 from spark_itask.task import current_task, is_frame
 from zc_serializer.requirement import guarded
 
@@ -75,12 +75,15 @@ class Interruptible:
         self._function, self._options, self._identity = function, options, identity
         self._name = self.__name__ = self.__qualname__ = _name_of(function)
         functools.update_wrapper(self, function, updated=())
+        if options.key is not None:
+            expect_unordered()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy would bring copies of its module's globals, such as a lock or a loaded model.
+        courier = Courier(ordered=self._options.key is None)
         if path := _import_path(self):
-            return guarded(_import, Courier(), path)
-        return guarded(_rebuild, Courier(), self._function, self._options, self._identity)
+            return guarded(_import, courier, path)
+        return guarded(_rebuild, courier, self._function, self._options, self._identity)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -12,7 +12,7 @@ from spark_itask.data_partition import DataPartition
 from spark_itask.errors import BrokenPromiseError, brief
 from spark_itask.ledger import Rank
 from spark_itask.scale_loop import ScaleLoop
-from spark_itask.spark import Courier
+from spark_itask.spark import Courier, expect_unordered
 from spark_itask.spill_file import BATCH
 from zc_serializer.requirement import guarded
 
@@ -63,6 +63,11 @@ class ITask(ABC):
 
     _outbox: _Outbox | None = None
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__ != __name__:
+            expect_unordered()
+
     @abstractmethod
     def initialize(self) -> None:
         """Creates the state of one slice."""
@@ -99,7 +104,7 @@ class ITask(ABC):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         reduced: Any = super().__reduce_ex__(max(protocol, 2))
         rebuild, args, *state = reduced
-        return *guarded(_rebuild, Courier(), rebuild, args), *state
+        return *guarded(_rebuild, Courier(ordered=False), rebuild, args), *state
 
     def _open_outbox(self) -> _Outbox:
         if self._outbox is None:

@@ -84,12 +84,29 @@ def stats(sc: Any) -> Stats:
     return tally.freeze()
 
 
+def expect_unordered() -> None:
+    """For when such a function is defined: `repartition` itself may be the first to pickle it."""
+    if "pyspark" in sys.modules:
+        from spark_itask.unordered import patch_coalesce
+
+        patch_coalesce()
+
+
 class Courier:
-    """Pickled with a function, it brings the application's settings and counters to the task."""
+    """Pickled with a function, it brings the application's settings and counters to the task.
+
+    `ordered` is False if the order of the function's output depends on where it is interrupted.
+    """
+
+    def __init__(self, ordered: bool = True) -> None:
+        self._ordered = ordered
 
     def __reduce__(self) -> tuple[Any, ...]:
         context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
         sc = getattr(context, "_active_spark_context", None)
+        if sc and not self._ordered:
+            expect_unordered()
+            sc._itask_unordered = True
         return guarded(_deliver, _application(sc) if sc else {})
 
 

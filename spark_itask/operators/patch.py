@@ -24,6 +24,7 @@ from pyspark import RDD
 from spark_itask.operators import batching, combining, grouping, sorting
 from spark_itask.operators.repartitioning import FrameSerializer
 from spark_itask.operators.running import run
+from spark_itask.unordered import safe_to_retry
 from zc_serializer import task_cost
 from zc_serializer.requirement import guarded
 from zc_serializer.settings import PluginWarning
@@ -394,7 +395,10 @@ def coalesce(self: Any, numPartitions: Any, shuffle: Any) -> Any:
     if not shuffle or numPartitions is None or length < 0:
         return NotImplemented
     frames = FrameSerializer(_rdd.CPickleSerializer(), length)
-    return RDD(self._reserialize(frames)._jrdd.coalesce(numPartitions, True), self.ctx, frames)
+    dealt: Any = RDD(
+        self._reserialize(frames)._jrdd.coalesce(numPartitions, True), self.ctx, frames
+    )
+    return safe_to_retry(self, dealt, numPartitions)
 
 
 @_replaces

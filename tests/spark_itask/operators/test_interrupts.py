@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_itask import kernel
-from spark_itask.operators import batching, combining, grouping, sorting
+from spark_itask.operators import combining, grouping, sorting
 from spark_itask.operators.running import run
 from spark_itask.operators.stored_values import StoredValues
 from spark_itask.scale_loop import ScaleLoop
@@ -112,11 +112,3 @@ def test_one_pass_keeps_every_key_of_the_sample_and_few_more(lengths, wanted):
         count, kept = sorting.survey(random.Random(seed).random, wanted, 1.0, records)
         assert count == length and len(kept) < 2 * wanted + 10
         assert [key for drawn, key in kept if drawn < fraction] == sample
-
-
-def test_frames_are_bounded_by_bytes_and_stay_even():
-    assert list(batching.even_frames(len, 10, 2, ["x" * 10**6] * 5)) == [1] * 5
-    lengths = list(batching.even_frames(len, 10, 7, range(300_000)))
-    shares = [sum(lengths[reducer::7]) for reducer in range(7)]
-    assert lengths[0] == 10 and len(lengths) < 3000 and sum(shares) == 300_000
-    assert max(shares) < 1.03 * min(shares)

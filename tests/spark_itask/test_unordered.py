@@ -1,0 +1,23 @@
+"""Spark must not rerun one map of a repartition whose input depends on where interrupts fell."""
+
+import pytest
+
+from spark_itask import interruptible
+from spark_itask.application import OPERATORS, application
+
+
+def level(rdd):
+    return rdd._jrdd.rdd().outputDeterministicLevel().toString()
+
+
+@pytest.mark.spark
+@pytest.mark.smoke
+@pytest.mark.parametrize("conf", [{}, OPERATORS], ids=["decorator alone", "operators"])
+def test_repartition_after_key_is_retried_as_after_a_shuffle(conf):
+    with application(conf) as sc:
+        numbers = sc.parallelize(range(100), 2)
+        plain = numbers.mapPartitions(interruptible(list)).repartition(3)
+        keyed = numbers.mapPartitions(interruptible(list, key=abs)).repartition(3)
+        assert level(keyed) == level(numbers.groupBy(abs).repartition(3)) == "INDETERMINATE"
+        assert level(plain) == "UNORDERED"
+        assert keyed.glom().collect() == plain.glom().collect()
