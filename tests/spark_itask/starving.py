@@ -1,24 +1,41 @@
-"""Makes chosen allocations fail, through the hooks that CPython's own tests use."""
+"""Makes chosen allocations fail, through the hooks in starving.c."""
 
 import gc
+import subprocess
+import sysconfig
+from functools import cache
+from importlib.util import module_from_spec, spec_from_file_location
 from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import pytest
+FROM_THEN_ON = 10_000
+"""Failures in a row. They have an end because CPython retries for ever in some of its unwinding."""
+
+
+@cache
+def _hooks():
+    source, headers = Path(__file__).with_suffix(".c"), sysconfig.get_path("include")
+    with TemporaryDirectory() as directory:
+        built = Path(directory, "_starving.so")
+        flags = ["-shared", "-fPIC", "-Wall", "-Werror", "-I", headers]
+        subprocess.run(["cc", *flags, source, "-o", built], check=True)
+        return module_from_spec(spec_from_file_location("_starving", built))
 
 
 def starved(nth, function, *args, failures=1):
     """What the call returns or raises when allocations fail from the nth on."""
-    hooks = pytest.importorskip("_testcapi")
+    hooks = _hooks()
     gc.collect(0)
-    window = nth, nth + failures
     try:
-        hooks.set_nomemory(*window)
-        try:
-            return function(*args)
-        finally:
-            hooks.remove_mem_hooks()
+        return hooks.call(nth, nth + failures, function, args)
     except Exception as error:
         return error
+
+
+def allocations():
+    """How many allocations the last starved call asked for. Up to `nth`, none has failed."""
+    return _hooks().allocations()
 
 
 def assert_right_or_out_of_memory(work):
