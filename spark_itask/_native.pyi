@@ -24,5 +24,6 @@ from spark_itask.portable import unpack_lazily as unpack_lazily
 from spark_itask.portable import unwatch as unwatch
 from spark_itask.portable import usage as usage
 from spark_itask.portable import watch as watch
-from spark_itask.portable import weigh as weigh
-from spark_itask.portable import weigh_tables_with as weigh_tables_with
+from spark_itask.weights import weigh as weigh
+from spark_itask.weights import weigh_by as weigh_by
+from spark_itask.weights import weigh_tables_with as weigh_tables_with

@@ -2,7 +2,10 @@
 
 import os
 import sys
-from typing import Any
+from decimal import Decimal
+from io import BytesIO, StringIO
+
+from spark_itask import sizers, weights
 
 NATIVE = sys.platform == "linux" and not os.environ.get("SPARK_ITASK_PORTABLE")
 
@@ -30,16 +33,19 @@ unpack_lazily = _loops.unpack_lazily
 unwatch = _loops.unwatch
 usage = _loops.usage
 watch = _loops.watch
-weigh = _loops.weigh
+weigh = _loops.weigh if NATIVE else weights.weigh
 
 
-def _weigh_table(table: Any) -> int:
-    if not hasattr(table, "memory_usage"):
-        return int(getattr(table, "nbytes", 0))
-    # Counting every string of a frame would cost as much as the function's own work.
-    sample = table.iloc[:: max(len(table) // 64, 1)]
-    sizes = sample.memory_usage(index=False, deep=True)
-    return int(sizes.sum() if table.ndim == 2 else sizes) * len(table) // max(len(sample), 1)
+def weigh_by(kind: type, sizer: weights.Sizer) -> None:
+    """Has both kernels weigh a class's instances by `sizer`, in place of their fields."""
+    weights.weigh_by(kind, sizer)
+    if NATIVE:
+        _loops.weigh_by(kind, sizer)
 
 
-_loops.weigh_tables_with(_weigh_table)
+weigh_by(BytesIO, sizers.size_of_bytes_io)
+weigh_by(StringIO, sizers.size_of_string_io)
+weigh_by(Decimal, Decimal.__sizeof__)
+weights.weigh_tables_with(sizers.size_of_table)
+if NATIVE:
+    _loops.weigh_tables_with(sizers.size_of_table)

@@ -1,25 +1,26 @@
 """The per-record loops in Python: what runs without the C extension, and its specification."""
 
-import gc
 import heapq
 import resource
 import sys
 import threading
 import time
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
-from itertools import count, islice
-from types import FunctionType, ModuleType
+from itertools import chain, count, islice
 from typing import Any
 
 import psutil
 
+from spark_itask.weights import weigh
+
 Dealt = tuple[int, list[Any], bytes, int, int | None]
 
+FAILED_BEFORE = "records were lost to an earlier error"
+_OUT_OF_MEMORY = MemoryError, SystemError  # CPython may lose the first as it unwinds
 _WORD = (1 << 64) - 1
 _running = threading.local()
-_table_weigher: list[Callable[[Any], int]] = []
 _highest = [0]
 
 
@@ -50,36 +51,20 @@ def usage() -> tuple[int, int, int, int]:
     return info.vms, resident, info.vms + missed, resident + missed
 
 
-def weigh_tables_with(function: Callable[[Any], int], /) -> None:
-    """Names the function that weighs pandas and Arrow objects."""
-    _table_weigher[:] = [function]
+def staying_failed(records: Iterable[Any]) -> Iterator[Any]:
+    """After an error every read fails, where a generator would seem to have ended."""
+    ended = False
 
+    def read() -> Iterator[Any]:
+        nonlocal ended
+        yield from records
+        ended = True
 
-def weigh(record: Any, /) -> int:
-    """An estimate of the bytes that a record holds. Long containers are sampled. It never fails."""
-    try:
-        return _weigh(record, 0)
-    except Exception:
-        return 64
+    def check() -> None:
+        if not ended:
+            raise RuntimeError(FAILED_BEFORE)
 
-
-def _weigh(record: Any, depth: int) -> int:
-    kind = type(record)
-    if kind in (int, float):
-        return 40
-    if isinstance(record, (str, bytes, bytearray)):
-        return 64 + len(record)
-    if depth > 4 or isinstance(record, (type, ModuleType, FunctionType)):
-        return 64
-    if (
-        kind.__module__.startswith(("numpy", "pandas", "pyarrow"))
-        or kind.__name__ == "StoredValues"
-    ):
-        with suppress(Exception):
-            return 64 + sum(weigher(record) for weigher in _table_weigher)
-    parts = record if isinstance(record, (tuple, list)) else gc.get_referents(record)
-    sample = parts if len(parts) <= 32 else parts[:: len(parts) // 8]
-    return 48 + sum(_weigh(part, depth + 1) for part in sample) * len(parts) // max(len(sample), 1)
+    return chain(read(), iter(check, None))
 
 
 def take(source: Iterator[Any], most: int, /) -> tuple[list[Any], int]:
@@ -151,12 +136,16 @@ def current_owner() -> Any:
 
 
 class Outflow:
-    """The records of the outputs that a generator yields. Their errors are thrown into it."""
+    """The records of the outputs that a generator yields. Their errors are thrown into it.
+
+    An error that comes out ends it, as it does a generator. After a MemoryError every read fails.
+    """
 
     def __init__(self, outputs: Generator[Iterable[Any], None, None], owner: Any, /) -> None:
         self._output: Iterator[Any] | None = None
         self._outputs, self._owner = outputs, owner
         self._turn = threading.RLock()
+        self._failed = False
 
     def __iter__(self) -> "Outflow":
         return self
@@ -174,6 +163,9 @@ class Outflow:
                     self._output = None
                     self._output = iter(self._outputs.throw(error))
             raise StopIteration
+        except _OUT_OF_MEMORY:
+            self._output, self._failed = None, True
+            raise
         finally:
             self._turn.release()
             _running.owner = outer
@@ -182,9 +174,14 @@ class Outflow:
         """Runs the generator up to its next output. False if there is none."""
         outer, _running.owner = current_owner(), self._owner
         try:
+            if self._failed:
+                raise RuntimeError(FAILED_BEFORE)
             if self._output is None:
                 self._output = next(map(iter, self._outputs), None)
             return self._output is not None
+        except _OUT_OF_MEMORY:
+            self._failed = True
+            raise
         finally:
             _running.owner = outer
 
@@ -211,7 +208,7 @@ def Merge(
             yield (last := (rank, record))
 
     merged = heapq.merge(*map(ranked, runs), key=lambda row: _Rank(row[0]), reverse=reverse)
-    return (record for _, record in merged)
+    return staying_failed(record for _, record in merged)
 
 
 class _Rank:
@@ -243,16 +240,16 @@ def deal(
     gives its index, records, positions, weight, and the hash if all its records share one.
     """
     places = count(positions) if isinstance(positions, int) else array("q", positions)
-    buckets: dict[int, list[tuple[Any, int, int]]] = {}
+    buckets: dict[int, list[tuple[Any, int, int]]] = defaultdict(list)
     for record, place in zip(records, places, strict=False):
         hashed = hash(record[0] if key is None else key(record))
         x = (hashed + (salt + 1) * 0x9E3779B97F4A7C15) & _WORD
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
         x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
-        buckets.setdefault((x >> 32) * fanout >> 32, []).append((record, place, hashed))
+        buckets[(x >> 32) * fanout >> 32].append((record, place, hashed))
     dealt = []
-    for index, rows in sorted(buckets.items()):
-        own, own_places, hashes = zip(*rows, strict=True)
+    for index in sorted(buckets):
+        own, own_places, hashes = zip(*buckets[index], strict=True)
         only = hashes[0] if len(set(hashes)) == 1 else None
         dealt.append(
             (index, list(own), array("q", own_places).tobytes(), sum(map(weigh, own)), only)

@@ -294,8 +294,10 @@ static PyObject *unpack_lazily(PyObject *module, PyObject *data)
     char tag;
     Py_ssize_t count = get(&reader, &tag, 1) && tag == LIST ? get_length(&reader, 1) : -1;
     PyObject *stream = count < 0 ? malformed() : stream_new(unpack_next, data, NULL, count);
-    if (stream)
+    if (stream) {
         ((Stream *)stream)->at = reader.at - PyBytes_AS_STRING(data);
+        ((Stream *)stream)->resumes = 1;
+    }
     return stream;
 }
 

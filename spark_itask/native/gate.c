@@ -43,7 +43,8 @@ static __attribute__((noinline)) void note_error(Gate *gate)
 static __attribute__((noinline)) int consult(Gate *gate, PyObject *record, Py_ssize_t weight)
 {
     gate->tick = itask_ticks;
-    PyObject *answer = PyObject_CallFunction(gate->check, "OOn", gate, record, weight);
+    PyObject *answer =
+        weight < 0 ? NULL : PyObject_CallFunction(gate->check, "OOn", gate, record, weight);
     if (!answer) {
         itask_disarm_stop_iteration();
         PyObject *type, *value, *traceback;
@@ -76,7 +77,7 @@ static PyObject *gate_next(Gate *gate)
         return NULL;
     }
     Py_ssize_t weight = itask_weigh(record);
-    if ((gate->weight + weight > gate->due ||
+    if ((weight < 0 || gate->weight + weight > gate->due ||
          gate->tick != atomic_load_explicit(&itask_ticks, memory_order_relaxed)) &&
         consult(gate, record, weight)) {
         Py_DECREF(record);

@@ -76,9 +76,9 @@ static PyObject *deal(PyObject *module, PyObject *args)
     for (Py_ssize_t i = 0; i < count && count == PyList_GET_SIZE(records); i++) {
         PyObject *record = Py_NewRef(PyList_GET_ITEM(records, i));
         Py_hash_t hash = hash_of(record, key);
-        Py_ssize_t weight = hash == -1 ? 0 : itask_weigh(record);
+        Py_ssize_t weight = hash == -1 ? -1 : itask_weigh(record);
         Py_DECREF(record);
-        if (hash == -1)
+        if (weight < 0)
             goto done;
         Bucket *bucket = &buckets[homes[i] = bucket_of(hash, salt, fanout)];
         bucket->mixed |= bucket->count++ && bucket->hash != hash;
@@ -115,26 +115,32 @@ done:
     return dealt;
 }
 
+static inline int add_weight(Py_ssize_t *sum, PyObject *value)
+{
+    Py_ssize_t weight = itask_weigh(value);
+    *sum += weight;
+    return weight < 0 ? -1 : 0;
+}
+
 /* 1 if the key is new, 0 if its value was merged, -1 on error. Adds to `weight` what it added. */
 static int fold_one(PyObject *table, PyObject *key, PyObject *value, PyObject *merge,
                     Py_ssize_t *weight)
 {
-    Py_ssize_t before = PyDict_GET_SIZE(table);
-    PyObject *old = Py_XNewRef(PyDict_SetDefault(table, key, value));
-    if (!old)
-        return -1;
-    if (PyDict_GET_SIZE(table) > before) {
-        Py_DECREF(old);
-        *weight += TABLE_ENTRY + itask_weigh(key) + itask_weigh(value);
-        return 1;
+    /* Not PyDict_SetDefault: in CPython 3.13.5 it damages a dict that it fails to grow. */
+    PyObject *old = Py_XNewRef(PyDict_GetItemWithError(table, key));
+    if (!old) {
+        if (PyErr_Occurred() || add_weight(weight, key) || add_weight(weight, value))
+            return -1;
+        *weight += TABLE_ENTRY;
+        return PyDict_SetItem(table, key, value) ? -1 : 1;
     }
     PyObject *merged = PyObject_Vectorcall(merge, (PyObject *[]){old, value}, 2, NULL);
     Py_DECREF(old);
     if (!merged)
         return -1;
-    if (!PyLong_CheckExact(merged) && !PyFloat_CheckExact(merged))
-        *weight += itask_weigh(value);
     int status = PyDict_SetItem(table, key, merged);
+    if (!status && !PyLong_CheckExact(merged) && !PyFloat_CheckExact(merged))
+        status = add_weight(weight, value);
     Py_DECREF(merged);
     return status;
 }

@@ -10,19 +10,38 @@
 /* Advances about once a millisecond while any task is watched. */
 extern atomic_uint itask_ticks;
 
-/* An estimate of the bytes that a record holds. It never fails. */
-Py_ssize_t itask_weigh_any(PyObject *record, int depth);
-
-static inline Py_ssize_t itask_weigh_at(PyObject *record, int depth)
+static inline Py_ssize_t itask_digit_bytes(PyObject *number)
 {
-    if (PyLong_CheckExact(record) || PyFloat_CheckExact(record))
-        return 40;
-    if (PyUnicode_CheckExact(record))
-        return 64 + PyUnicode_GET_LENGTH(record) * PyUnicode_KIND(record);
-    return itask_weigh_any(record, depth);
+#if PY_VERSION_HEX >= 0x030C0000
+    size_t digits = ((PyLongObject *)number)->long_value.lv_tag >> _PyLong_NON_SIZE_BITS;
+#else
+    size_t digits = Py_ABS(Py_SIZE(number));
+#endif
+    return digits * sizeof(digit);
 }
 
-static inline Py_ssize_t itask_weigh(PyObject *record) { return itask_weigh_at(record, 0); }
+/* The weight of a value that has no parts, or 0 for any other. */
+static inline __attribute__((always_inline)) Py_ssize_t itask_weigh_flat(PyObject *value)
+{
+    if (PyLong_CheckExact(value))
+        return 40 + (itask_digit_bytes(value) & ~15);
+    if (PyUnicode_CheckExact(value))
+        return 64 + PyUnicode_GET_LENGTH(value) * PyUnicode_KIND(value);
+    if (PyFloat_CheckExact(value))
+        return 40;
+    if (PyBytes_CheckExact(value))
+        return 48 + PyBytes_GET_SIZE(value);
+    return value == Py_None || PyBool_Check(value) ? 8 : 0;
+}
+
+Py_ssize_t itask_weigh_any(PyObject *record);
+
+/* An estimate of the bytes that a record holds, or -1 on error. */
+static inline Py_ssize_t itask_weigh(PyObject *record)
+{
+    Py_ssize_t weight = PyTuple_CheckExact(record) ? 0 : itask_weigh_flat(record);
+    return weight ? weight : itask_weigh_any(record);
+}
 
 /* The next record, or NULL with an exception set only if it is a real error. */
 static inline PyObject *itask_next(PyObject *iterator)
@@ -36,13 +55,17 @@ static inline PyObject *itask_next(PyObject *iterator)
 /* Call after a user's callback fails: its StopIteration must not pass for the end of the data. */
 void itask_disarm_stop_iteration(void);
 
-/* An iterator. What `held`, `at` and `option` mean is up to `next`. */
+/* The error of an iterator or a table that is used again after it failed. */
+PyObject *itask_failed_before(void);
+
+/* An iterator. What `held`, `at` and `option` mean is up to `next`. After an error every read
+ * fails, unless it `resumes`: then an error loses nothing. */
 typedef struct Stream {
     PyObject_HEAD
     PyObject *(*next)(struct Stream *);
     PyObject *held[6];
     Py_ssize_t at, option;
-    int busy;
+    char busy, failed, resumes;
 } Stream;
 
 /* Holds new references to `first` and, unless it is NULL, `second`. */

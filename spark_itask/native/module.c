@@ -21,6 +21,11 @@ void itask_disarm_stop_iteration(void)
     Py_XDECREF(traceback);
 }
 
+PyObject *itask_failed_before(void)
+{
+    return PyErr_Format(PyExc_RuntimeError, "records were lost to an earlier error");
+}
+
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "spark_itask._native",

@@ -31,8 +31,6 @@ static PyObject *tag_next(Stream *stream)
         Py_DECREF(one);
     }
     Py_DECREF(record);
-    if (!value)
-        itask_disarm_stop_iteration();
     return pair_of(key, pair_of(Py_NewRef(stream->held[1]), value));
 }
 
@@ -232,8 +230,9 @@ static PyObject *scatter(PyObject *module, PyObject *args)
         if (!pair)
             break;
         PyObject *reducer = reducer_of(PyTuple_GET_ITEM(pair, 0), function, is_default, count);
-        status = reducer ? add_to_batch(batches, reducer, pair) : -1;
-        weight += status ? 0 : itask_weigh(pair);
+        Py_ssize_t own = reducer ? itask_weigh(pair) : -1;
+        status = own < 0 ? -1 : add_to_batch(batches, reducer, pair);
+        weight += own;
         Py_XDECREF(reducer);
         Py_DECREF(pair);
     }

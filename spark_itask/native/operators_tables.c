@@ -2,11 +2,16 @@
  *
  * A table of a million keys misses the cache three times a record: cell, entry and key. So records
  * are read a few ahead, and each of those loads is started for all of them before any is needed.
- * The collector does not see into a table, which saves it from walking one as it grows.
+ *
+ * One multiplication spreads consecutive ints with hardly a collision, but piles up ints of some
+ * strides. A table whose probes outrun its lookups changes for good to a full mix of the hash.
  */
 #include "operators.h"
 
+#include <structmember.h>
+
 enum { AHEAD = 16, FIRST_BITS = 6, SMALL_TABLE = 4096, SHORT_TEXT = 1024 };
+enum { PROBES_A_LOOKUP = 3, SPARE_PROBES = 1024 };
 
 typedef struct {
     uint32_t tag, entry; /* the top of the mixed hash; the entry's number, counted from 1 */
@@ -22,7 +27,8 @@ typedef struct {
     Cell *cells;
     Entry *entries;
     Py_ssize_t length, capacity, drained;
-    int bits, busy, closed;
+    Py_ssize_t lookups, probes; /* a probe is a cell that held another key */
+    int bits, mixed, busy, closed, incomplete;
     /* Combining. None stands for keeping the value as it is. */
     PyObject *create, *merge;
     Py_ssize_t failed; /* the entry whose combiner raised, counted from 1 */
@@ -36,9 +42,14 @@ typedef struct {
 
 typedef int (*Absorb)(Table *, Py_ssize_t entry, PyObject *value);
 
-static inline uint32_t tag_of(Py_hash_t hash)
+/* The full mix is MurmurHash3's. With deal()'s, the keys of one bucket would share their cells. */
+static inline uint32_t tag_of(const Table *table, Py_hash_t hash)
 {
-    return (uint64_t)hash * 0x9e3779b97f4a7c15u >> 32;
+    uint64_t x = hash;
+    if (__builtin_expect(!table->mixed, 1))
+        return x * 0x9e3779b97f4a7c15u >> 32;
+    x = (x ^ x >> 33) * 0xff51afd7ed558ccdu;
+    return (x ^ x >> 33) * 0xc4ceb9fe1a85ec53u >> 32;
 }
 
 static inline size_t home_of(const Table *table, uint32_t tag) { return tag >> (32 - table->bits); }
@@ -85,6 +96,14 @@ static int grow(Table *table)
     return 0;
 }
 
+static __attribute__((noinline)) void mix(Table *table)
+{
+    table->mixed = 1;
+    memset(table->cells, 0, sizeof(Cell) << table->bits);
+    for (Py_ssize_t i = 0; i < table->length; i++)
+        place(table, (Cell){tag_of(table, table->entries[i].hash), i + 1});
+}
+
 static inline int equal(PyObject *known, PyObject *key)
 {
     if (PyUnicode_CheckExact(known) && PyUnicode_CheckExact(key)) {
@@ -101,15 +120,21 @@ static inline Py_ssize_t find(Table *table, PyObject *key, Py_hash_t hash)
 {
     if (table->length == table->capacity && grow(table))
         return -1;
-    uint32_t tag = tag_of(hash);
+    table->lookups++;
+again:;
+    uint32_t tag = tag_of(table, hash);
     size_t at = home_of(table, tag);
     for (; table->cells[at].entry; at = after(table, at)) {
         Entry *entry = &table->entries[table->cells[at].entry - 1];
-        if (table->cells[at].tag != tag || entry->hash != hash)
-            continue;
-        int same = entry->key == key ? 1 : equal(entry->key, key);
-        if (same)
-            return same < 0 ? -1 : entry - table->entries;
+        if (table->cells[at].tag == tag && entry->hash == hash) {
+            int same = entry->key == key ? 1 : equal(entry->key, key);
+            if (same)
+                return same < 0 ? -1 : entry - table->entries;
+        }
+        if (++table->probes > PROBES_A_LOOKUP * table->lookups + SPARE_PROBES && !table->mixed) {
+            mix(table);
+            goto again;
+        }
     }
     table->entries[table->length] = (Entry){hash, Py_NewRef(key), NULL};
     table->cells[at] = (Cell){tag, ++table->length};
@@ -121,7 +146,7 @@ static inline void prefetch_matches(const Table *table, const Entry *ahead, int 
     const Entry *likely[AHEAD];
     int found = 0;
     for (int i = 0; i < count; i++) {
-        uint32_t tag = tag_of(ahead[i].hash);
+        uint32_t tag = tag_of(table, ahead[i].hash);
         size_t at = home_of(table, tag);
         while (table->cells[at].entry && table->cells[at].tag != tag)
             at = after(table, at);
@@ -155,6 +180,8 @@ static inline int may_wait(PyObject *value)
 
 static int claim(Table *table)
 {
+    if (table->incomplete)
+        return itask_failed_before(), -1;
     if (table->busy || table->closed) {
         PyErr_SetString(PyExc_ValueError, "this table is being filled, or has been read");
         return -1;
@@ -183,7 +210,7 @@ static inline __attribute__((always_inline)) PyObject *fill(Table *table, PyObje
             if (!(more = (next->hash = PyObject_Hash(next->key)) != -1))
                 break;
             if (large)
-                __builtin_prefetch(&table->cells[home_of(table, tag_of(next->hash))]);
+                __builtin_prefetch(&table->cells[home_of(table, tag_of(table, next->hash))]);
         } while (large && count < AHEAD && (table->sides || may_wait(ahead[count - 1].value)));
         failed = !more && PyErr_Occurred();
         if (count > 1)
@@ -198,6 +225,7 @@ static inline __attribute__((always_inline)) PyObject *fill(Table *table, PyObje
         }
     }
     table->busy = 0;
+    table->incomplete = failed;
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
@@ -220,16 +248,37 @@ static inline Entry *next_entry(Table *table)
     return &table->entries[table->drained++];
 }
 
-static void table_dealloc(Table *table)
+static int table_traverse(Table *table, visitproc visit, void *arg)
 {
+    Py_VISIT(table->create);
+    Py_VISIT(table->merge);
+    for (Py_ssize_t i = table->drained; i < table->length; i++) {
+        Py_VISIT(table->entries[i].key);
+        Py_VISIT(table->entries[i].value);
+    }
+    for (Py_ssize_t i = table->released; i < table->count; i++)
+        Py_VISIT(table->values[i]);
+    return 0;
+}
+
+static int table_clear(Table *table)
+{
+    table->closed = 1;
     for (Entry *entry; (entry = next_entry(table));) {
         Py_DECREF(entry->key);
         Py_XDECREF(entry->value);
     }
-    for (Py_ssize_t i = table->released; i < table->count; i++)
-        Py_DECREF(table->values[i]);
-    Py_XDECREF(table->create);
-    Py_XDECREF(table->merge);
+    while (table->released < table->count)
+        Py_DECREF(table->values[table->released++]);
+    Py_CLEAR(table->create);
+    Py_CLEAR(table->merge);
+    return 0;
+}
+
+static void table_dealloc(Table *table)
+{
+    PyObject_GC_UnTrack(table);
+    table_clear(table);
     void *arrays[] = {table->cells, table->entries, table->values, table->slots, table->ends};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(arrays); i++)
         PyMem_Free(arrays[i]);
@@ -239,6 +288,9 @@ static void table_dealloc(Table *table)
 static Py_ssize_t table_length(Table *table) { return table->length - table->drained; }
 
 static PySequenceMethods sized = {.sq_length = (lenfunc)table_length};
+
+static PyMemberDef members[] = {{"probes", T_PYSSIZET, offsetof(Table, probes), READONLY, NULL},
+                                {0}};
 
 /* Combiner */
 
@@ -283,6 +335,8 @@ static PyObject *combiner_suspect(Table *table, PyObject *least)
     for (Py_ssize_t i = table->drained; !table->failed && i < table->length; i++) {
         PyObject *value = table->entries[i].value;
         Py_ssize_t weight = value ? itask_weigh(value) : 0;
+        if (weight < 0)
+            return NULL;
         if (weight > most)
             most = weight, found = i;
     }
@@ -291,9 +345,7 @@ static PyObject *combiner_suspect(Table *table, PyObject *least)
 
 static PyObject *pairs_next(Stream *stream)
 {
-    Entry *entry;
-    while ((entry = next_entry((Table *)stream->held[0])) && !entry->value)
-        Py_DECREF(entry->key); /* its `create` failed */
+    Entry *entry = next_entry((Table *)stream->held[0]);
     return entry ? pair_of(entry->key, entry->value) : NULL;
 }
 
@@ -308,10 +360,13 @@ static PyObject *combiner_pairs(Table *table, PyObject *unused)
 static PyTypeObject CombinerType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native.Combiner",
     .tp_basicsize = sizeof(Table),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = combiner_new,
     .tp_dealloc = (destructor)table_dealloc,
+    .tp_traverse = (traverseproc)table_traverse,
+    .tp_clear = (inquiry)table_clear,
     .tp_as_sequence = &sized,
+    .tp_members = members,
     .tp_methods = (PyMethodDef[]){{"fill", (PyCFunction)combiner_fill, METH_O, NULL},
                                   {"pairs", (PyCFunction)combiner_pairs, METH_NOARGS, NULL},
                                   {"suspect", (PyCFunction)combiner_suspect, METH_O, NULL},
@@ -353,6 +408,8 @@ static inline int add_piece(Table *table, Py_ssize_t entry, PyObject *piece)
 {
     Py_ssize_t length = PyTuple_CheckExact(piece) ? PyTuple_GET_SIZE(piece) : 0;
     Py_ssize_t side = length ? PyLong_AsSsize_t(PyTuple_GET_ITEM(piece, 0)) : -1;
+    if (side < 0 && PyErr_Occurred())
+        return -1;
     if (side < 0 || side >= table->sides)
         return PyErr_SetString(PyExc_TypeError, "a piece is a tuple that starts with its side"), -1;
     return append(table, entry * table->sides + side, PySequence_Fast_ITEMS(piece) + 1, length - 1);
@@ -406,6 +463,7 @@ static PyObject *grouper_refill(Table *table, PyObject *args)
     }
     table->busy = 0;
     PyObject *result = status ? NULL : PyBytes_FromStringAndSize(firsts, kept);
+    table->incomplete = !result;
     PyMem_Free(firsts);
     return result;
 }
@@ -454,7 +512,10 @@ static PyObject *release_stored(Table *table, Py_ssize_t end, PyObject *store, P
     PyObject *list = PyList_New(0);
     Py_ssize_t weight = 0;
     for (Py_ssize_t i = table->released; list && i < end; i++) {
-        if ((weight += itask_weigh(table->values[i])) < most)
+        Py_ssize_t own = itask_weigh(table->values[i]);
+        if (own < 0)
+            Py_CLEAR(list);
+        if (own < 0 || (weight += own) < most)
             continue;
         PyObject *stored = PyObject_CallFunction(store, "Nn", release_list(table, i + 1), weight);
         if (!stored || PyList_Append(list, stored))
@@ -487,12 +548,7 @@ static PyObject *rows_next(Stream *stream)
         else
             Py_CLEAR(sides);
     }
-    PyObject *row = pair_of(entry->key, sides);
-    if (!row) { /* the values that are left would go to the wrong keys */
-        itask_disarm_stop_iteration();
-        Py_CLEAR(stream->held[0]);
-    }
-    return row;
+    return pair_of(entry->key, sides);
 }
 
 static PyObject *grouper_rows(Table *table, PyObject *args)
@@ -513,10 +569,13 @@ static PyObject *grouper_last_key(Table *table, PyObject *unused)
 static PyTypeObject GrouperType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native.Grouper",
     .tp_basicsize = sizeof(Table),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = grouper_new,
     .tp_dealloc = (destructor)table_dealloc,
+    .tp_traverse = (traverseproc)table_traverse,
+    .tp_clear = (inquiry)table_clear,
     .tp_as_sequence = &sized,
+    .tp_members = members,
     .tp_methods = (PyMethodDef[]){{"fill", (PyCFunction)grouper_fill, METH_O, NULL},
                                   {"refill", (PyCFunction)grouper_refill, METH_VARARGS, NULL},
                                   {"rows", (PyCFunction)grouper_rows, METH_VARARGS, NULL},

@@ -20,8 +20,9 @@ static int less(PyObject *a, PyObject *b)
 {
     if (PyFloat_CheckExact(a) && PyFloat_CheckExact(b))
         return PyFloat_AS_DOUBLE(a) < PyFloat_AS_DOUBLE(b);
-    if (PyUnicode_CheckExact(a) && PyUnicode_CheckExact(b))
-        return PyUnicode_Compare(a, b) < 0;
+    if (PyUnicode_CheckExact(a) && PyUnicode_CheckExact(b) && PyUnicode_IS_COMPACT(a) &&
+        PyUnicode_IS_COMPACT(b))
+        return PyUnicode_Compare(a, b) < 0; /* which cannot fail for these */
     return PyObject_RichCompareBool(a, b, Py_LT);
 }
 
@@ -117,7 +118,9 @@ static PyObject *merge_next(Merge *merge)
 {
     if (merge->busy)
         return PyErr_Format(PyExc_ValueError, "this merge is already being read");
-    if (!merge->size || merge->failed)
+    if (merge->failed)
+        return itask_failed_before();
+    if (!merge->size)
         return NULL;
     merge->busy = 1;
     Py_ssize_t winner = merge->started ? replay(merge) : build(merge, 1);

@@ -7,6 +7,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *outputs, *output, *owner;
     PyObject **reader; /* the `running` of the thread that is inside, if any */
+    int failed;        /* a MemoryError came out of it */
 } Outflow;
 
 static PyObject *name_throw, *name_close; /* so that telling the generator takes no memory */
@@ -29,6 +30,8 @@ static PyObject *outflow_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 static int advance(Outflow *flow)
 {
     PyObject *next;
+    if (flow->failed)
+        return itask_failed_before(), 0;
     do {
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
@@ -44,8 +47,12 @@ static int advance(Outflow *flow)
         } else {
             next = itask_next(flow->outputs);
         }
-        if (!next)
+        if (!next) {
+            /* CPython may lose a MemoryError as it unwinds, and raise a SystemError. */
+            flow->failed |= PyErr_ExceptionMatches(PyExc_MemoryError) ||
+                            PyErr_ExceptionMatches(PyExc_SystemError);
             return 0;
+        }
         flow->output = PyObject_GetIter(next);
         Py_DECREF(next);
     } while (!flow->output);
@@ -100,7 +107,13 @@ static int outflow_traverse(Outflow *flow, visitproc visit, void *arg)
     return 0;
 }
 
-/* No tp_clear: finalizing the generator breaks any cycle through an outflow. */
+/* Finalizing the generator breaks any cycle through that. */
+static int outflow_clear(Outflow *flow)
+{
+    Py_CLEAR(flow->output);
+    return 0;
+}
+
 static void outflow_dealloc(Outflow *flow)
 {
     PyObject_GC_UnTrack(flow);
@@ -123,6 +136,7 @@ static PyTypeObject OutflowType = {
     .tp_new = outflow_new,
     .tp_dealloc = (destructor)outflow_dealloc,
     .tp_traverse = (traverseproc)outflow_traverse,
+    .tp_clear = (inquiry)outflow_clear,
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = (iternextfunc)outflow_next,
     .tp_methods = methods,

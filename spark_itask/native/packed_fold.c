@@ -181,8 +181,6 @@ static PyObject *next_row(Stream *stream)
     Py_XDECREF(value);
     if (row)
         stream->at = at + 1;
-    else
-        itask_disarm_stop_iteration();
     return row;
 }
 
@@ -204,6 +202,7 @@ static PyObject *fold_packed(PyObject *module, PyObject *args)
     } else if ((largest = link_pairs(PyBytes_AS_STRING(data), pairs, count)) >= 0) {
         Stream *rows = (Stream *)stream_new(next_row, data, positions, count);
         if (rows) {
+            rows->resumes = 1;
             rows->held[PAIRS] = Py_NewRef(index);
             rows->held[MERGE] = Py_NewRef(merge);
             result = Py_BuildValue("Nn", rows, largest);

@@ -5,11 +5,17 @@ static PyObject *stream_next(Stream *stream)
 {
     if (stream->busy)
         return PyErr_Format(PyExc_ValueError, "this iterator is already being read");
+    if (stream->failed)
+        return itask_failed_before();
     if (!stream->held[0])
         return NULL;
     stream->busy = 1;
     PyObject *record = stream->next(stream);
     stream->busy = 0;
+    if (!record && PyErr_Occurred()) {
+        stream->failed = !stream->resumes;
+        itask_disarm_stop_iteration();
+    }
     return record;
 }
 

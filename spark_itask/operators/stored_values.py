@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+from spark_itask import kernel
 from spark_itask.spill_file import SpillFile
 
 
@@ -67,3 +69,6 @@ class StoredValues:
             for stored, run in groupby(reversed(batch), lambda value: type(value) is Stretch):
                 items = list(run)
                 waiting += items if stored else [items[::-1]]
+
+
+kernel.weigh_by(StoredValues, attrgetter("nbytes"))

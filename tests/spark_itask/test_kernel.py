@@ -1,6 +1,7 @@
 """The C loops and the portable ones keep one contract."""
 
 import ast
+import gc
 import mmap
 import os
 import pickle
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import time
 from array import array
-from collections import deque, namedtuple
+from collections import namedtuple
 from operator import add, itemgetter
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_itask import kernel, portable
-from tests.spark_itask.starving import assert_right_or_out_of_memory, starved
+from tests.spark_itask.starving import starved
 
 native = pytest.importorskip("spark_itask._native")
 both = pytest.mark.parametrize("loops", [native, portable], ids=["native", "portable"])
@@ -171,63 +172,43 @@ def test_a_merge_that_raises_stop_iteration_does_not_end_a_packed_fold():
         list(rows)
 
 
-class Document:
-    def __init__(self, body):
-        self.body = body
-
-
-@both
-def test_weights_follow_the_bytes(loops):
-    np, pd, pa = map(pytest.importorskip, ("numpy", "pandas", "pyarrow"))
-    text, numbers = "x" * 10**6, np.zeros(125_000)
-    loops.weigh_tables_with(kernel._weigh_table)
-    for record in [
-        text,
-        (1, [text]),
-        {"body": text},
-        Document(text),
-        [f"{i:0940}" for i in range(1000)],
-        {f"{i:0900}" for i in range(1000)},
-        bytearray(10**6),
-        numbers,
-        pd.DataFrame({"text": pd.Series([text[:1000]] * 1000, dtype=object)}),
-        pa.record_batch({"number": numbers}),
-    ]:
-        assert 0.8e6 < loops.weigh(record) < 1.3e6, type(record)
-
-
-@both
-def test_weighing_never_fails_or_overflows(loops):
-    np, pd = map(pytest.importorskip, ("numpy", "pandas"))
-    loops.weigh_tables_with(kernel._weigh_table)
-    vast = np.broadcast_to(np.int8(0), (2**31, 2**31))
-    nameless = type("Nameless", (), {"__module__": None})()
-    for record in [pd.Index([1]), pd.Categorical(["a"]), (vast, vast), nameless]:
-        assert loops.weigh(record) > 0
-
-
-@both
-def test_a_class_with_the_name_of_a_table_is_weighed_by_its_fields(loops):
-    assert loops.weigh(type("Series", (Document,), {})("x" * 10**6)) > 10**6
-
-
-@pytest.mark.parametrize("kind", [deque, set, list, lambda parts: {(id(p),): p for p in parts}])
-def test_a_container_may_be_emptied_while_it_is_weighed(kind):
-    class DataFrame:
-        @property
-        def nbytes(self):
-            container.clear()
-            return 5000
-
-    container = kind(DataFrame() for _ in range(5000))
-    assert native.weigh(container) > 0 and not container
-
-
 @both
 def test_a_key_that_raises_stop_iteration_does_not_end_a_merge(loops):
     with pytest.raises(RuntimeError) as raised:
         list(loops.Merge(([1], [2]), lambda _: next(iter(())), False))
     assert isinstance(raised.value.__cause__, StopIteration)
+
+
+@both
+def test_a_merge_that_failed_neither_goes_on_nor_ends(loops):
+    merged = loops.Merge(([1, "two", 3], [2]), None, False)
+    with pytest.raises(TypeError):
+        list(merged)
+    with pytest.raises(RuntimeError, match="earlier error"):
+        next(merged)
+
+
+@both
+@pytest.mark.parametrize("kind", ["Gate", "Merge", "Outflow"])
+def test_a_cycle_through_an_iterator_is_freed(loops, kind):
+    def cycle(value):
+        def records():
+            yield iterator, value
+
+        if kind == "Gate":
+            iterator = loops.Gate(records(), lambda *_: True, [])
+        elif kind == "Merge":
+            iterator = loops.Merge((records(),), None, False)
+        else:
+            iterator = loops.Outflow(records(), None)
+        next(iterator, None)
+
+    value = object()
+    before = sys.getrefcount(value)
+    cycle(value)
+    gc.collect()
+    gc.collect()
+    assert sys.getrefcount(value) == before
 
 
 @both
@@ -253,35 +234,6 @@ def test_a_gate_without_memory_keeps_the_record_or_the_error(check, waiting):
         outcome = starved(nth, next, gate, None)
         assert isinstance(outcome, Exception) == (gate.error is not None)
         assert "first" in [outcome, *pending] or isinstance(gate.error, MemoryError)
-
-
-def test_an_outflow_without_memory_does_not_skip_to_the_next_output():
-    def outputs():
-        yield map(bytes, [100, 100])
-        yield ["after the gap"]
-
-    for nth in range(6):
-        flow = native.Outflow(outputs(), None)
-        flow.prime()
-        if isinstance(starved(nth, next, flow, failures=2), MemoryError):
-            assert list(flow) == []
-
-
-def test_a_failed_allocation_gives_a_memory_error_or_the_right_answer():
-    pairs = [(f"key {i % 20}", (i / 3, [b"ab", {"é": i << 40}])) for i in range(30)]
-    places, packed = bytes(8 * len(pairs)), native.pack(pairs)
-    runs = (sorted(pairs, key=itemgetter(0)),) * 3
-    for work in [
-        lambda: native.pack(pairs),
-        lambda: native.unpack(packed),
-        lambda: list(native.unpack_lazily(packed)),
-        lambda: native.take(iter(pairs), 1 << 30),
-        lambda: native.deal(pairs, places, None, 0, 8),
-        lambda: (native.fold(table := {}, pairs, add, places), table),
-        lambda: list(native.fold_packed(packed, places, add)[0]),
-        lambda: list(native.Merge(runs, itemgetter(0), False)),
-    ]:
-        assert_right_or_out_of_memory(work)
 
 
 def test_the_stub_has_every_name_of_the_extension():

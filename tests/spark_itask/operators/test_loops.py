@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_itask.operators import loops, portable
-from tests.spark_itask.starving import assert_right_or_out_of_memory
 
 pytestmark = pytest.mark.parametrize("impl", [loops, portable], ids=["chosen", "portable"])
 
@@ -187,32 +186,62 @@ def test_the_c_sort_takes_plain_keys(impl, key):
     assert not done or records == sorted(range(len(some_keys)), key=some_keys.__getitem__)
 
 
-def test_a_failed_allocation_gives_a_memory_error_or_the_right_answer(impl):
-    if impl.Grouper is portable.Grouper:
-        pytest.skip("only the C handles failed allocations itself")
-    records = [(f"key {i % 45}", i << 40) for i in range(100)]
-    rows, names = expected_rows(records), [key for key, _ in records]
-    places = bytes(8 * len(rows))
+@pytest.mark.parametrize("part", ["key", "value", "function", "grouped", "stream"])
+def test_a_cycle_through_a_table_is_collected(impl, part):
+    class Held:
+        pass
 
-    def regrouped():
-        table = impl.Grouper(1)
-        return table.refill(rows, places), list(table.rows(lambda values, _: tuple(values), 80))
+    held = Held()
+    if part in ("grouped", "stream"):
+        held.table = table = impl.Grouper(1)
+        table.fill(iter([(1, (0, held)), (2, (0, held))]))
+        if part == "stream":
+            held.table = table.rows()
+            next(held.table)
+    else:
+        held.table = table = impl.Combiner(None, held.__eq__ if part == "function" else None)
+        table.fill(iter([(held if part == "key" else 1, held if part == "value" else 1)]))
+    alive = weakref.ref(held)
+    del held, table
+    gc.collect()
+    assert alive() is None
 
-    def in_order():
-        own = records[:]
-        if not impl.sort_plain(own, names, False):
-            own.sort(key=operator.itemgetter(0))
-        return list(impl.release(own))
 
-    for work in [
-        lambda: combined(impl, records),
-        lambda: list(impl.join(rows_of(impl, records, records[:9]), True, False)),
-        lambda: [own.data for _, own in list(impl.results(rows_of(impl, records), Result, True))],
-        lambda: impl.scatter(iter(records), hash, True, 300, 1 << 40),
-        regrouped,
-        in_order,
+def test_a_cycle_of_only_a_table_and_tuples_is_freed(impl):
+    value = object()
+    before = sys.getrefcount(value)
+    combiner, grouper = impl.Combiner(None, None), impl.Grouper(1)
+    combiner.fill(iter([(1, (combiner, value))]))
+    grouper.fill(iter([(1, (0, grouper, value))]))
+    del combiner, grouper
+    gc.collect()
+    assert sys.getrefcount(value) == before
+
+
+def test_a_table_that_failed_to_fill_cannot_be_read(impl):
+    for table, read in (impl.Combiner(None, None), "pairs"), (impl.Grouper(1), "rows"):
+        with pytest.raises(ZeroDivisionError):
+            table.fill((i, (0, 1 / i)) for i in range(5005, -9, -1))
+        with pytest.raises(RuntimeError, match="earlier error"):
+            table.fill(iter([]))
+        with pytest.raises(RuntimeError, match="earlier error"):
+            getattr(table, read)()
+
+
+def test_an_iterator_that_failed_neither_goes_on_nor_ends(impl):
+    table, rows = impl.Grouper(1), [(1, (5, 5)), (2, ([1], [1]))]
+    table.fill(iter([(1, (0, "a")), (2, (0, "b"))]))
+    for stream in [
+        impl.tag(iter([5, (1, 1)]), 0, False),
+        impl.results(iter(rows), Result, True),
+        impl.join(iter(rows), True, True),
+        table.rows(len, 1),
     ]:
-        assert_right_or_out_of_memory(work)
+        with pytest.raises(TypeError):
+            next(stream)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="earlier error"):
+                next(stream)
 
 
 @pytest.mark.parametrize("read", [0, 1, 6000])

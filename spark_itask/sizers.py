@@ -1,0 +1,45 @@
+"""The bytes of values that keep their contents where the collector does not see them."""
+
+import sys
+from contextlib import suppress
+from io import SEEK_END, BytesIO, StringIO
+from typing import Any
+
+_DECLINED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+def size_of_bytes_io(stream: BytesIO) -> int:
+    if (size := BytesIO.__sizeof__(stream)) < 1024:
+        # That leaves out bytes that the stream shares, which getvalue() gives without a copy.
+        with suppress(ValueError):  # it is closed
+            return len(BytesIO.getvalue(stream))
+    return size
+
+
+def size_of_string_io(stream: StringIO) -> int:
+    """Four bytes a character. Only seeking tells their number without a copy."""
+    try:
+        position = StringIO.tell(stream)
+    except ValueError:  # it is closed
+        return 0
+    try:
+        return 4 * StringIO.seek(stream, 0, SEEK_END)
+    finally:
+        StringIO.seek(stream, position)
+
+
+def size_of_table(table: Any) -> int:
+    """0 for anything but pandas' and Arrow's own classes, and for those that cannot tell."""
+    kind, pandas = type(table), sys.modules.get("pandas")
+    try:
+        if kind is getattr(pandas, "DataFrame", None) or kind is getattr(pandas, "Series", None):
+            # Counting every string of a frame would cost as much as the function's own work.
+            sample = table.iloc[:: max(len(table) // 64, 1)]
+            sizes = sample.memory_usage(index=False, deep=True)
+            size = int(sizes.sum() if table.ndim == 2 else sizes)
+            return size * len(table) // max(len(sample), 1)
+        if type(kind) is type and kind.__module__ == "pyarrow.lib":
+            return int(table.nbytes if hasattr(kind, "nbytes") else memoryview(table).nbytes)
+    except _DECLINED:
+        pass
+    return 0
