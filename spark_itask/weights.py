@@ -58,9 +58,9 @@ def _flat(value: Any) -> int:
     """0 for a value that may have parts."""
     kind = type(value)
     if kind is str:
-        return 64 + len(value) if value.isascii() else value.__sizeof__()
+        return 64 + len(value) if value.isascii() else str.__sizeof__(value)
     if kind is int:
-        return 40 + value.bit_length() // 120 * 16
+        return 40 + int.bit_length(value) // 120 * 16
     if kind is float:
         return 40
     if kind is bytes:
@@ -139,7 +139,7 @@ class _Walk:
         for base, slot in (deque, _POINTER), (set, _ENTRY), (frozenset, _ENTRY):
             if issubclass(kind, base) and (length := base.__len__(value)) > FIELDS:
                 parts = _first(base.__iter__(value), FIELDS if budget < WHOLE else WHOLE)
-                return slot * length + self._add_up(parts, length, depth, budget)
+                return int(slot * length) + self._add_up(parts, length, depth, budget)
         size = 0
         for base in str, int, bytes, bytearray, array:
             if issubclass(kind, base):

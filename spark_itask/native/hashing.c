@@ -115,6 +115,17 @@ done:
     return dealt;
 }
 
+/* CPython 3.13.5's PyDict_SetDefault damages a dict that it fails to grow, and returns a value. */
+static inline PyObject *set_default(PyObject *table, PyObject *key, PyObject *value)
+{
+#if PY_VERSION_HEX < 0x030D0000
+    return PyDict_SetDefault(table, key, value);
+#else
+    PyObject *old = PyDict_GetItemWithError(table, key);
+    return old || PyErr_Occurred() || PyDict_SetItem(table, key, value) ? old : value;
+#endif
+}
+
 static inline int add_weight(Py_ssize_t *sum, PyObject *value)
 {
     Py_ssize_t weight = itask_weigh(value);
@@ -126,14 +137,15 @@ static inline int add_weight(Py_ssize_t *sum, PyObject *value)
 static int fold_one(PyObject *table, PyObject *key, PyObject *value, PyObject *merge,
                     Py_ssize_t *weight)
 {
-    /* Not PyDict_SetDefault: in CPython 3.13.5 it damages a dict that it fails to grow. */
-    PyObject *old = Py_XNewRef(PyDict_GetItemWithError(table, key));
-    if (!old) {
-        if (PyErr_Occurred() || add_weight(weight, key) || add_weight(weight, value))
-            return -1;
+    Py_ssize_t before = PyDict_GET_SIZE(table);
+    PyObject *old = set_default(table, key, value);
+    if (!old)
+        return -1;
+    if (PyDict_GET_SIZE(table) > before) {
         *weight += TABLE_ENTRY;
-        return PyDict_SetItem(table, key, value) ? -1 : 1;
+        return add_weight(weight, key) || add_weight(weight, value) ? -1 : 1;
     }
+    Py_INCREF(old);
     PyObject *merged = PyObject_Vectorcall(merge, (PyObject *[]){old, value}, 2, NULL);
     Py_DECREF(old);
     if (!merged)

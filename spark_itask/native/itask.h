@@ -37,7 +37,7 @@ static inline __attribute__((always_inline)) Py_ssize_t itask_weigh_flat(PyObjec
 Py_ssize_t itask_weigh_any(PyObject *record);
 
 /* An estimate of the bytes that a record holds, or -1 on error. */
-static inline Py_ssize_t itask_weigh(PyObject *record)
+static inline __attribute__((always_inline)) Py_ssize_t itask_weigh(PyObject *record)
 {
     Py_ssize_t weight = PyTuple_CheckExact(record) ? 0 : itask_weigh_flat(record);
     return weight ? weight : itask_weigh_any(record);

@@ -27,7 +27,7 @@ typedef struct {
     Cell *cells;
     Entry *entries;
     Py_ssize_t length, capacity, drained;
-    Py_ssize_t lookups, probes; /* a probe is a cell that held another key */
+    Py_ssize_t probes, allowed; /* a probe is a cell that held another key */
     int bits, mixed, busy, closed, incomplete;
     /* Combining. None stands for keeping the value as it is. */
     PyObject *create, *merge;
@@ -42,14 +42,17 @@ typedef struct {
 
 typedef int (*Absorb)(Table *, Py_ssize_t entry, PyObject *value);
 
-/* The full mix is MurmurHash3's. With deal()'s, the keys of one bucket would share their cells. */
-static inline uint32_t tag_of(const Table *table, Py_hash_t hash)
+static inline uint32_t tag_of(Py_hash_t hash)
 {
-    uint64_t x = hash;
-    if (__builtin_expect(!table->mixed, 1))
-        return x * 0x9e3779b97f4a7c15u >> 32;
+    return (uint64_t)hash * 0x9e3779b97f4a7c15u >> 32;
+}
+
+/* MurmurHash3's finalizer, which is one to one. */
+static inline Py_hash_t mixed(uint64_t x)
+{
     x = (x ^ x >> 33) * 0xff51afd7ed558ccdu;
-    return (x ^ x >> 33) * 0xc4ceb9fe1a85ec53u >> 32;
+    x = (x ^ x >> 33) * 0xc4ceb9fe1a85ec53u;
+    return x ^ x >> 33;
 }
 
 static inline size_t home_of(const Table *table, uint32_t tag) { return tag >> (32 - table->bits); }
@@ -101,7 +104,15 @@ static __attribute__((noinline)) void mix(Table *table)
     table->mixed = 1;
     memset(table->cells, 0, sizeof(Cell) << table->bits);
     for (Py_ssize_t i = 0; i < table->length; i++)
-        place(table, (Cell){tag_of(table, table->entries[i].hash), i + 1});
+        place(table, (Cell){tag_of(table->entries[i].hash = mixed(table->entries[i].hash)), i + 1});
+}
+
+/* Call after some lookups, while no hash waits for one. */
+static inline void review_probes(Table *table, int lookups)
+{
+    table->allowed += PROBES_A_LOOKUP * lookups;
+    if (table->probes - SPARE_PROBES > table->allowed && !table->mixed)
+        mix(table);
 }
 
 static inline int equal(PyObject *known, PyObject *key)
@@ -120,21 +131,15 @@ static inline Py_ssize_t find(Table *table, PyObject *key, Py_hash_t hash)
 {
     if (table->length == table->capacity && grow(table))
         return -1;
-    table->lookups++;
-again:;
-    uint32_t tag = tag_of(table, hash);
+    uint32_t tag = tag_of(hash);
     size_t at = home_of(table, tag);
-    for (; table->cells[at].entry; at = after(table, at)) {
+    for (; table->cells[at].entry; at = after(table, at), table->probes++) {
         Entry *entry = &table->entries[table->cells[at].entry - 1];
-        if (table->cells[at].tag == tag && entry->hash == hash) {
-            int same = entry->key == key ? 1 : equal(entry->key, key);
-            if (same)
-                return same < 0 ? -1 : entry - table->entries;
-        }
-        if (++table->probes > PROBES_A_LOOKUP * table->lookups + SPARE_PROBES && !table->mixed) {
-            mix(table);
-            goto again;
-        }
+        if (table->cells[at].tag != tag || entry->hash != hash)
+            continue;
+        int same = entry->key == key ? 1 : equal(entry->key, key);
+        if (same)
+            return same < 0 ? -1 : entry - table->entries;
     }
     table->entries[table->length] = (Entry){hash, Py_NewRef(key), NULL};
     table->cells[at] = (Cell){tag, ++table->length};
@@ -146,7 +151,7 @@ static inline void prefetch_matches(const Table *table, const Entry *ahead, int 
     const Entry *likely[AHEAD];
     int found = 0;
     for (int i = 0; i < count; i++) {
-        uint32_t tag = tag_of(table, ahead[i].hash);
+        uint32_t tag = tag_of(ahead[i].hash);
         size_t at = home_of(table, tag);
         while (table->cells[at].entry && table->cells[at].tag != tag)
             at = after(table, at);
@@ -209,8 +214,10 @@ static inline __attribute__((always_inline)) PyObject *fill(Table *table, PyObje
             count++;
             if (!(more = (next->hash = PyObject_Hash(next->key)) != -1))
                 break;
+            if (__builtin_expect(table->mixed, 0))
+                next->hash = mixed(next->hash);
             if (large)
-                __builtin_prefetch(&table->cells[home_of(table, tag_of(table, next->hash))]);
+                __builtin_prefetch(&table->cells[home_of(table, tag_of(next->hash))]);
         } while (large && count < AHEAD && (table->sides || may_wait(ahead[count - 1].value)));
         failed = !more && PyErr_Occurred();
         if (count > 1)
@@ -223,6 +230,7 @@ static inline __attribute__((always_inline)) PyObject *fill(Table *table, PyObje
             Py_DECREF(next->key);
             Py_DECREF(next->value);
         }
+        review_probes(table, count);
     }
     table->busy = 0;
     table->incomplete = failed;
@@ -429,7 +437,10 @@ static int add_row(Table *table, PyObject *row)
     if (!sound)
         return PyErr_SetString(PyExc_TypeError, "a row is a key and a list for each side"), -1;
     Py_hash_t hash = PyObject_Hash(PyTuple_GET_ITEM(row, 0));
-    Py_ssize_t entry = hash == -1 ? -1 : find(table, PyTuple_GET_ITEM(row, 0), hash);
+    if (hash == -1)
+        return -1;
+    Py_ssize_t entry = find(table, PyTuple_GET_ITEM(row, 0), table->mixed ? mixed(hash) : hash);
+    review_probes(table, 1);
     for (Py_ssize_t side = 0; entry >= 0 && side < table->sides; side++) {
         PyObject *values = PyTuple_GET_ITEM(sides, side);
         if (append(table, entry * table->sides + side, PySequence_Fast_ITEMS(values),

@@ -4,7 +4,7 @@
 enum { BUDGET = 2048, SHARE = 16, SHALLOW = 4, DEEPEST = 64 };
 enum { WHOLE = 128, FIELDS = 32, SAMPLE = 8 };
 enum { OBJECT = 64, POINTER = 8, ENTRY = 32, DICT = 128, LARGE = 256, SEEN_BITS = 9 };
-enum { SEEN = 1 << SEEN_BITS };
+enum { HEAVY = 2048, SEEN = 1 << SEEN_BITS };
 #define HEAVIEST ((Py_ssize_t)1 << 40)
 #define INLINE static inline __attribute__((always_inline))
 
@@ -299,35 +299,68 @@ static __attribute__((noinline)) Py_ssize_t walk_through(PyObject *record)
 {
     Walk walk;
     walk.record = Py_NewRef(record), walk.remembered = walk.spent = 0;
-    Py_ssize_t weight = PyDict_CheckExact(record) ? weigh_dict(&walk, record, 0, BUDGET)
-                                                  : weigh_nested(&walk, record, 0, BUDGET);
+    Py_ssize_t weight = weigh_nested(&walk, record, 0, BUDGET);
     Py_DECREF(record);
     if (weight < 0)
         itask_disarm_stop_iteration();
     return weight;
 }
 
-/* Most records are short tuples of small values, or of such tuples, and need no walk. Else 0. */
-INLINE Py_ssize_t weigh_plain(PyObject *tuple, Py_ssize_t (*inner)(PyObject *))
+/* Most records are a short tuple, list or dict of flat values, or of such containers. Those need no
+ * walk, unless they may hold something heavy twice. For any other value these functions give 0. */
+typedef Py_ssize_t (*Inner)(PyObject *);
+
+INLINE Py_ssize_t weigh_plain_part(PyObject *part, Inner inner)
 {
-    if (!PyTuple_CheckExact(tuple) || Py_SIZE(tuple) > FIELDS)
+    Py_ssize_t weight = itask_weigh_flat(part);
+    if (!weight && inner)
+        weight = inner(part);
+    return weight >= HEAVY && Py_REFCNT(part) > 1 ? 0 : weight;
+}
+
+INLINE Py_ssize_t weigh_plain_dict(PyObject *dict, Inner inner)
+{
+    Py_ssize_t left = PyDict_GET_SIZE(dict), sum = DICT + ENTRY * left, at = 0, weight;
+    if (left > FIELDS)
         return 0;
-    Py_ssize_t sum = 48;
-    for (Py_ssize_t i = 0; i < Py_SIZE(tuple); i++) {
-        PyObject *item = ((PyTupleObject *)tuple)->ob_item[i];
-        Py_ssize_t weight = itask_weigh_flat(item);
-        if (weight ? weight >= LARGE && Py_REFCNT(item) > 1 : !inner || !(weight = inner(item)))
+    for (PyObject *key, *value; left-- && PyDict_Next(dict, &at, &key, &value); sum += weight) {
+        if (!(weight = weigh_plain_part(value, inner)))
             return 0;
-        sum += weight;
+        if (PyUnicode_CheckExact(key) && PyUnicode_GET_LENGTH(key) < LARGE)
+            continue;
+        Py_ssize_t own = weigh_plain_part(key, inner);
+        if (!own)
+            return 0;
+        sum += own;
     }
     return sum;
 }
 
-static Py_ssize_t weigh_flat_tuple(PyObject *tuple) { return weigh_plain(tuple, NULL); }
+INLINE Py_ssize_t weigh_plain(PyObject *value, Inner inner)
+{
+    PyObject **items;
+    if (PyTuple_CheckExact(value))
+        items = ((PyTupleObject *)value)->ob_item;
+    else if (PyList_CheckExact(value))
+        items = ((PyListObject *)value)->ob_item;
+    else
+        return PyDict_CheckExact(value) ? weigh_plain_dict(value, inner) : 0;
+    Py_ssize_t sum = 48, length = Py_SIZE(value), weight;
+    if (length > FIELDS)
+        return 0;
+    for (Py_ssize_t i = 0; i < length; i++, sum += weight)
+        if (!(weight = weigh_plain_part(items[i], inner)))
+            return 0;
+    return sum;
+}
+
+static Py_ssize_t weigh_innermost(PyObject *value) { return weigh_plain(value, NULL); }
+
+static Py_ssize_t weigh_inner(PyObject *value) { return weigh_plain(value, weigh_innermost); }
 
 Py_ssize_t itask_weigh_any(PyObject *record)
 {
-    Py_ssize_t weight = weigh_plain(record, weigh_flat_tuple);
+    Py_ssize_t weight = weigh_plain(record, weigh_inner);
     return weight ? weight : walk_through(record);
 }
 

@@ -1,6 +1,7 @@
 """Each allocation of each loop fails in turn, once and from then on. A run raises or is right.
 
-The long form has more records, so that tables grow several times and the free lists run dry.
+The long form has more records, so that the tables grow several times. Each test records its
+number of runs, which --junitxml shows.
 """
 
 import gc
@@ -26,6 +27,7 @@ KERNELS = {
 # A generator that is closed without memory reports that, and loses nothing.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 VAST, END = 1 << 40, object()
+LENGTHS = {"quick": {"native": 66, "portable": 6}, "long": {"native": 250, "portable": 21}}
 CALLS, ITERATORS = {}, {}
 
 
@@ -253,15 +255,14 @@ def cases(makers):
     )
 
 
-forms = pytest.mark.parametrize(
-    "length", [pytest.param(9, id="quick"), pytest.param(66, id="long", marks=pytest.mark.slow)]
-)
+forms = pytest.mark.parametrize("form", ["quick", pytest.param("long", marks=pytest.mark.slow)])
 modes = pytest.mark.parametrize("failures", [1, FROM_THEN_ON], ids=["once", "from_then_on"])
 
 
 @pytest.fixture(autouse=True)
 def _quick_full_collections():
     """Each run starts with one, because that empties the free lists, which would hide failures."""
+    allocations()  # the hooks look through every function first
     gc.freeze()
     yield
     gc.unfreeze()
@@ -276,8 +277,8 @@ def is_out_of_memory(kernel, outcome):
 @forms
 @modes
 @cases(CALLS)
-def test_a_call_raises_or_is_right(kernel, name, failures, length, record_property):
-    work = CALLS[name](KERNELS[kernel], pairs_of(length))
+def test_a_call_raises_or_is_right(kernel, name, failures, form, record_property):
+    work = CALLS[name](KERNELS[kernel], pairs_of(LENGTHS[form][kernel]))
     wanted, raised = work(), 0
     for nth in count():
         gc.collect()
@@ -294,7 +295,7 @@ def test_a_call_raises_or_is_right(kernel, name, failures, length, record_proper
 @modes
 @cases(ITERATORS)
 def test_an_iterator_read_on_after_an_error_raises_or_is_right(
-    kernel, name, failures, length, record_property
+    kernel, name, failures, form, record_property
 ):
     def read(records, into):
         for index in indexes:
@@ -302,7 +303,7 @@ def test_an_iterator_read_on_after_an_error_raises_or_is_right(
             if record is END:
                 break
 
-    loops, pairs, raised = KERNELS[kernel], pairs_of(length), 0
+    loops, pairs, raised = KERNELS[kernel], pairs_of(LENGTHS[form][kernel]), 0
     wanted = list(ITERATORS[name](loops, pairs))
     indexes = list(range(len(wanted) + 1))
     for nth in count():

@@ -29,20 +29,22 @@ def probes_a_lookup(keys):
     combiner.fill(zip(keys * 2, [1] * 2 * len(keys), strict=True))
     grouper.fill(zip(keys * 2, [(0, 1)] * 2 * len(keys), strict=True))
     assert list(combiner.pairs()) == [(key, 2) for key in keys]
-    assert len(grouper) == len(keys)
-    return max(combiner.probes, grouper.probes) / max(2 * len(keys), 1024)
+    refilled = native.Grouper(1)
+    refilled.refill(list(grouper.rows()) * 2, b"")
+    assert list(refilled.rows()) == [(key, ([1] * 4,)) for key in keys]
+    return max(combiner.probes, grouper.probes, refilled.probes) / max(2 * len(keys), 1024)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_keys_of_any_stride_take_few_probes(shape):
-    for stride in STRIDES if shape == "int" else [1, 2016, 46_368, 832_040, 1 << 32, 1 << 50]:
+    for stride in [1, 2016, 46_368, 832_040, 1 << 32, 1 << 50, *STRIDES[::5] * (shape == "int")]:
         assert probes_a_lookup([SHAPES[shape](i * stride) for i in range(COUNT)]) < 4, stride
 
 
 @pytest.mark.slow
 def test_keys_of_every_small_stride_and_of_random_ones_take_few_probes():
     draw = random.Random(1).getrandbits
-    for stride in [*range(1, 3000), *(draw(bits) + 1 for bits in range(12, 62) for _ in range(20))]:
+    for stride in [*STRIDES, *range(1, 3000), *(draw(12 + i % 50) + 1 for i in range(1000))]:
         assert probes_a_lookup(list(range(0, COUNT * stride, stride))) < 4, stride
 
 

@@ -156,6 +156,7 @@ def test_a_graph_is_weighed_by_a_bounded_number_of_its_parts(weigh):
 
 
 @both
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from close()
 def test_weighing_runs_no_method_of_the_user(weigh):
     calls = []
     names = "len iter getitem getattribute sizeof eq hash bool buffer release_buffer array_finalize"
