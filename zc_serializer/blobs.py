@@ -4,7 +4,6 @@ import os
 import pickle
 import struct
 from collections import Counter
-from contextlib import suppress
 from typing import Any
 
 from xxhash import xxh3_64_intdigest as checksum
@@ -132,12 +131,13 @@ class BlobReader:
         if extent.length < _MAPPED_LEAST or extension.MISSING:
             return None
         fd, offset = self._chunks.open(self.table, extent)
-        with suppress(OSError):  # too many mappings: a copy will do
+        try:
             mapped = extension.native.Mapping(fd, offset, extent.length, form == READONLY_MAPPING)
-            self._check(mapped, extent)
-            self._counts["mapped_bytes"] += extent.length
-            return mapped
-        return None
+        except OSError:  # as with too many mappings; a copy will do, or will raise its own error
+            return None
+        self._check(mapped, extent)
+        self._counts["mapped_bytes"] += extent.length
+        return mapped
 
     def _check(self, data: Any, extent: Extent) -> None:
         if checksum(data) != extent.checksum:

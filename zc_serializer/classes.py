@@ -88,13 +88,14 @@ class Classes:
                 raise LookupError
             self._refused[id(value)] = value
             data, number = self._dumps(value, 5), len(self._values)
-            if isinstance(value, type) and self._is_by_value(value):
-                if len(data) > _BY_VALUE_MOST or self._has_state(value):
-                    raise LookupError
+            by_value = isinstance(value, type) and self._is_by_value(value)
+            if by_value and (len(data) > _BY_VALUE_MOST or self._has_state(value)):
+                raise LookupError
+            self._values.append(value)  # first, so that no error leaves its number to another
+            if by_value:
                 self._by_value.add(number)
+            self._pickles[number], self._numbers[id(value)] = data, number
             del self._refused[id(value)]
-            self._numbers[id(value)], self._pickles[number] = number, data
-            self._values.append(value)
         return self._numbers[id(value)]
 
     def refresh(self) -> None:

@@ -45,13 +45,24 @@ class _Program:
 
 
 class Decoder:
-    def __init__(self, host: Any, deferred: Iterable[Any]) -> None:
-        self._host, self._deferred = host, iter(deferred)
+    """Stands in for the Loader in _native.pyi."""
+
+    def __init__(self, host: Any, data: Any, deferred: Iterable[Any]) -> None:
+        self._host, self._data, self._deferred = host, data, iter(deferred)
+        self.failed = True  # until the last record is out
         self._stack: list[Any] = []
         self._notes: list[Any] = []
         self._kept: list[Any] = []
 
-    def records(self, data: Any) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._records(self._data)
+        except Exception as error:
+            self._host.error = error
+            raise
+        self.failed = False
+
+    def _records(self, data: Any) -> Iterator[Any]:
         program = _Program(data)
         while program.at < len(program.data):
             op = _NAMES[program.take(1)[0]]
@@ -118,7 +129,7 @@ class Decoder:
             stack.append(notes[~program.count()] if op == "NOTED" else kept[program.count()])
         elif op in ("RUN", "RUN_KEEP"):
             noted = len(notes)
-            list(self.records(stack.pop()))
+            list(self._records(stack.pop()))
             if op == "RUN_KEEP":
                 kept.append((notes[noted:], stack[-1]))
         elif op == "AGAIN":

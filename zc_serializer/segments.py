@@ -1,6 +1,7 @@
 """The lifetime of received segments, and how much memory a shuffle may hold."""
 
 import gc
+import os
 import sys
 import time
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from zc_serializer import extension
 
 _STAGING_MOST = 32 << 20
 _LEAST = 512 << 10
+_PINNED_UNDER_A_LIMIT = 1 << 20
+_TUNE_GC = os.environ.get("SPARK_ITASK_TUNE_GC") != "0"
 _next_sweep = 0.0
 
 
@@ -44,6 +47,26 @@ def allowance() -> int:
     return max(_LEAST, min(_STAGING_MOST, headroom // 16))
 
 
+def bound_pinning() -> None:
+    """Sets how much a reader may pin before it hands out ordinary objects.
+
+    Dropped records free their segment only once that is noticed. Under a hard limit that may be too
+    late, since NumPy and the like allocate where no hook can see, so next to nothing is pinned.
+    """
+    if extension.MISSING:
+        return
+    import resource
+
+    most = 2 * allowance()
+    extension.native.bound_waste(most)
+    limits = map(resource.getrlimit, (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    if any(soft != resource.RLIM_INFINITY for soft, _ in limits):
+        most = _PINNED_UNDER_A_LIMIT
+    elif _TUNE_GC and extension.native.hook_frees():
+        most = sys.maxsize
+    extension.native.bound_pinned(most)
+
+
 def _after_collection(phase: str, info: dict[str, int]) -> None:
     """Segments go with the garbage, as when a worker ends a task, for 5% of the time at most."""
     global _next_sweep
@@ -52,5 +75,5 @@ def _after_collection(phase: str, info: dict[str, int]) -> None:
         _next_sweep = start + 20 * (time.monotonic() - start)
 
 
-if not extension.MISSING:
+if _TUNE_GC and not extension.MISSING:
     gc.callbacks.append(_after_collection)

@@ -8,10 +8,16 @@ from typing import Any
 
 from zc_serializer import extension, handle, header, segments
 from zc_serializer.blobs import BlobReader
-from zc_serializer.space import ChunkReader, Extent
+from zc_serializer.space import ChunkLost, ChunkReader, Extent
 
 _AHEAD_HANDLES = 16
 _AHEAD_BYTES = 1 << 20
+_REFUSALS_MOST = 100_000
+_FAILED = "reading the shuffle failed earlier, and to read on would leave out records"
+
+
+class ReadAbandoned(BaseException):
+    """Ends a loop that skips every Exception, which a failed reader would keep going for ever."""
 
 
 class ShuffleReader:
@@ -20,27 +26,41 @@ class ShuffleReader:
     def __init__(self, chunks: ChunkReader, report: Callable[[Counter[str]], None]) -> None:
         self._chunks, self._report = chunks, report
         self._counts: Counter[str] = Counter()
-        allowance = segments.allowance()
-        self._blobs = BlobReader(chunks, self._counts, allowance // 4)
+        self._blobs = BlobReader(chunks, self._counts, segments.allowance() // 4)
         self.fetch = self._blobs.fetch
         self._globals: dict[int, tuple[bytes, Any]] = {}  # number -> its pickle, its value
         self._fetched = 0
-        if not extension.MISSING:
-            extension.native.bound_waste(2 * allowance)
+        self.error: BaseException | None = None
+        self._complete, self._refusals = False, 0
+        segments.bound_pinning()
 
     def read(self, handles: Iterable[bytes]) -> Iterator[Any]:
-        return chain.from_iterable(self._segments(handles))
+        """Ends only after the last record. Once it has raised, every further read raises."""
+        return chain(chain.from_iterable(self._segments(handles)), iter(self._end, None))
 
     def global_of(self, number: int) -> Any:
         return self._globals[number][1]
+
+    def _end(self) -> None:
+        if not self._complete:
+            self._refusals += 1
+            kind = RuntimeError if self._refusals <= _REFUSALS_MOST else ReadAbandoned
+            raise kind(_FAILED) from self.error
 
     def _segments(self, handles: Iterable[bytes]) -> Iterator[Iterable[Any]]:
         try:
             for current in self._announced(handles):
                 self._blobs.start(current.table)
                 for piece in current.pieces:
-                    yield self._load(piece, current.subspace)
+                    yield (records := self._load(piece, current.subspace))
+                    if not isinstance(records, list) and records.failed:
+                        return
+                    del records
                 self._report_counts()
+            self._complete = True
+        except (Exception, ChunkLost) as error:
+            self.error = error
+            raise
         finally:
             self._chunks.close()
 
@@ -57,7 +77,7 @@ class ShuffleReader:
         while ahead:
             yield ahead.popleft()[0]
 
-    def _load(self, piece: handle.Piece, subspace: bytes) -> Iterable[Any]:
+    def _load(self, piece: handle.Piece, subspace: bytes) -> Any:
         segment: Any = piece.segment
         if isinstance(segment, Extent):
             room = bytearray if extension.MISSING else extension.native.Pages
@@ -72,7 +92,7 @@ class ShuffleReader:
         if extension.MISSING:
             from zc_serializer.decoder import Decoder
 
-            return Decoder(self, batch).records(segment[header.SIZE :])
+            return Decoder(self, segment[header.SIZE :], batch)
         if head.address and isinstance(segment, memoryview):  # staged before its chunk failed
             inline, segment = segment, extension.native.Pages(len(segment))
             memoryview(segment)[:] = inline

@@ -5,7 +5,6 @@ import pickle
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from xxhash import xxh3_64_intdigest as checksum
@@ -163,12 +162,15 @@ class ShuffleWriter:
             references.extend(stored[:1] if stored else ())
             return not stored
 
-        data = None
-        with suppress(Exception):
-            data = self._cloudpickle.dumps(batch, 5, in_band)
-            for reference in references:
-                self._add(reducer, handle.BUFFER, reference)
-        data = data or self._dumps(batch)
+        try:
+            data: bytes = self._cloudpickle.dumps(batch, 5, in_band)
+        except MemoryError:
+            raise
+        except Exception:
+            self._dumps(batch)  # raises Spark's error, if a value is to blame
+            raise
+        for reference in references:
+            self._add(reducer, handle.BUFFER, reference)
         self._largest_batch = max(self._largest_batch, len(data))
         return data
 

@@ -72,6 +72,7 @@ def test_an_attribute_name_stays_valid(route):
 
 
 @forms
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="that cache cannot be cleared safely")
 def test_a_name_in_the_type_cache_does_not_pin(route, newly_pinned):
     assert not hasattr(object(), cross("looked_" + route, route))
     assert newly_pinned() == 0

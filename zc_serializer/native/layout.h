@@ -24,12 +24,30 @@
 #define free_utf8_cache PyMem_Free
 #define int_to_bytes(o, to, n) _PyLong_AsByteArray((PyLongObject *)(o), to, n, 1, 1, 1)
 #define lookup_attribute PyObject_GetOptionalAttr
+#define running_thread PyThreadState_GetUnchecked
 #else
 #define free_utf8_cache PyObject_Free
 #define int_to_bytes(o, to, n) _PyLong_AsByteArray((PyLongObject *)(o), to, n, 1, 1)
 #define lookup_attribute _PyObject_LookupAttr
+#define running_thread _PyThreadState_UncheckedGet
 #endif
 #define int_from_bytes(from, n) _PyLong_FromByteArray(from, n, 1, 1)
+#define raise_from_cause _PyErr_FormatFromCause
+
+/* The cache of attribute lookups holds their names. On 3.10, clearing it starts the types' version
+ * tags again, and running code would take one class for another. */
+static inline void release_cached_names(void) {
+#if PY_VERSION_HEX >= 0x030B0000
+    PyType_ClearCache();
+#endif
+}
+
+/* PyGILState_Check says yes to every thread once there has been a second interpreter. */
+static inline bool holds_main_gil(void) {
+    PyThreadState *thread = running_thread();
+    return thread && Py_IsInitialized() && thread == PyGILState_GetThisThreadState() &&
+           thread->interp == PyInterpreterState_Main();
+}
 
 #define likely(x) __builtin_expect(!!(x), 1)
 #define unlikely(x) __builtin_expect(!!(x), 0)

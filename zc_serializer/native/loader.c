@@ -133,6 +133,19 @@ static PyObject *Loader_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     return (PyObject *)l;
 }
 
+/* The rest of the segment is lost. The host hears why, and lets nobody read on. */
+static void fail(Loader *l) {
+    l->failed = true;
+    /* A class's StopIteration would pass for the end of the segment. */
+    if (PyErr_ExceptionMatches(PyExc_StopIteration))
+        raise_from_cause(PyExc_RuntimeError, "rebuilding a record raised StopIteration");
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (error) PyObject_SetAttr(l->host, name_error, error);
+    if (type) PyErr_Restore(type, error, traceback); /* over any error of the line above */
+}
+
 static PyObject *Loader_next(Loader *l) {
     if (unlikely(l->running)) return PyErr_Format(PyExc_ValueError, "the loader is already running");
     if (likely(l->end - l->at >= 5 && *l->at == OP_RECORD)) {
@@ -140,11 +153,10 @@ static PyObject *Loader_next(Loader *l) {
         return Py_XNewRef(resolve(l, l->at - 4));
     }
     l->running = true;
-    PyObject *record = l->at < l->end ? next_record(l) : NULL;
+    bool more = l->at < l->end;
+    PyObject *record = more ? next_record(l) : NULL;
     if (!record) {
-        /* A class's StopIteration would pass for the end of the segment, and lose records. */
-        if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_StopIteration))
-            PyErr_SetString(PyExc_RuntimeError, "rebuilding a record raised StopIteration");
+        if (more) fail(l);
         Loader_close(l);
     }
     l->running = false;
@@ -181,6 +193,7 @@ PyTypeObject LoaderType = {
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = (iternextfunc)Loader_next,
     .tp_members = (PyMemberDef[]){{"copied", T_BOOL, offsetof(Loader, copied), READONLY, NULL},
+                                  {"failed", T_BOOL, offsetof(Loader, failed), READONLY, NULL},
                                   {"patched", T_BOOL, offsetof(Loader, patched), READONLY, NULL},
                                   {0}},
 };

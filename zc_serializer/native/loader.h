@@ -18,7 +18,7 @@ typedef struct Loader {
     size_t image_end;   /* of the received image, which is all that a code may name */
     size_t room;        /* where expansion must stop, and the heap take over */
     char copied;        /* the block's objects are stand-ins: each one's count points to a heap copy */
-    char patched, running;
+    char patched, running, failed;
     Stack stack, notes, kept;
     struct Loader *next, **link; /* among those that are open */
 } Loader;

@@ -29,7 +29,7 @@ typedef struct Block {
     char *start;
     size_t size, end;
     size_t live; /* bytes in use at the last count */
-    struct Block *next;
+    size_t used; /* where an object was last seen in use */
 } Block;
 
 Block *block_take(size_t size);
@@ -39,7 +39,11 @@ void block_retire(Block *block);  /* something may */
 bool may_pin(void);
 PyObject *pages_sweep(PyObject *module, PyObject *unused);
 PyObject *pages_pinned(PyObject *module, PyObject *unused);
-PyObject *pages_bound(PyObject *module, PyObject *bound);
+PyObject *pages_bound_waste(PyObject *module, PyObject *bound);
+PyObject *pages_bound_pinned(PyObject *module, PyObject *bound);
+bool much_is_pinned(void); /* needs no GIL */
+bool sample_is_released(void);
+void recycle_released(void);
 void block_spare_at_exit(Block *block);
 void pinned_spare_at_exit(void);
 
@@ -50,6 +54,9 @@ typedef struct {
 } Pages;
 
 extern PyTypeObject PagesType, MappingType, LoaderType, PartitionerType;
+
+/* free_hook.c */
+PyObject *hook_frees(PyObject *module, PyObject *unused);
 
 /* rebuild.c: the steps of pickle's protocol that call into a class. */
 int rebuild_init(void);
@@ -67,10 +74,17 @@ int reduce_init(void);
 extern PyObject *DamagedError;
 #define NAMES(X)                                                                                  \
     X(__dict__) X(__fields__) X(__reduce_ex__) X(__setstate__) X(address) X(append)               \
-    X(classify) X(extend) X(place) X(unpack)
+    X(classify) X(error) X(extend) X(place) X(unpack)
 #define X(name) extern PyObject *name_##name;
 NAMES(X)
 #undef X
+
+/* Whether the error that is set tells of the process, and not of the value in hand. */
+static inline bool error_is_fatal(void) {
+    return PyErr_Occurred() &&
+           (!PyErr_ExceptionMatches(PyExc_Exception) || PyErr_ExceptionMatches(PyExc_MemoryError) ||
+            PyErr_ExceptionMatches(PyExc_SystemError));
+}
 
 static inline void *damaged(const char *what) {
     PyErr_SetString(DamagedError, what);

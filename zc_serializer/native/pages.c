@@ -14,9 +14,13 @@
 #define WARM 4            /* free blocks kept */
 #define RECENT 8          /* retired blocks that are not yet counted as pinned */
 #define PINNED_MOST 20000 /* each is a mapping, and Linux allows a process 65,530 */
+#define SAMPLES 16        /* pinned blocks that stand for all of them */
+#define MUCH (4 << 20)    /* bytes pinned, below which none is sampled */
 
-static Block *warm[WARM], *recent[RECENT], *first_pinned, *last_pinned;
-static size_t retired, pinned_blocks, pinned_bytes, live_bytes, waste_bound = 64 << 20;
+static Block *warm[WARM], *recent[RECENT], *pinned[PINNED_MOST];
+static size_t blocks, retired, pinned_blocks, pinned_bytes, live_bytes;
+static size_t waste_bound = 64 << 20, pinned_bound = 64 << 20;
+static int reviewing; /* a review frees memory, which must not start another */
 
 static size_t whole_pages(size_t size) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
@@ -25,6 +29,7 @@ static size_t whole_pages(size_t size) {
 
 static void unmap(Block *block) {
     munmap(block->start, block->size);
+    blocks--;
     PyMem_Free(block);
 }
 
@@ -54,12 +59,30 @@ static inline bool was_rewritten(Block *block, PyObject *tuple) {
     return false;
 }
 
+static inline bool holds_block(Block *block, PyObject *o) {
+    return in_use(o) || (Py_TYPE(o) == &PyTuple_Type && was_rewritten(block, o));
+}
+
+/* False if the block is in use; if true, is_idle decides. It goes on from where it last stopped, so
+ * that however often it is asked, it costs one scan. */
+static bool seems_idle(Block *block) {
+    while (block->used < block->end) {
+        PyObject *o = object_at(block->start + block->used);
+        if (holds_block(block, o)) return false;
+        block->used += image_size(o);
+    }
+    return true;
+}
+
 /* Also frees what C code attached to its strings, if it gets to the end. */
 static bool is_idle(Block *block) {
     bool strings = false;
     for (char *at = block->start + HEADER_SIZE, *end = block->start + block->end; at < end;) {
         PyObject *o = object_at(at);
-        if (in_use(o) || (Py_TYPE(o) == &PyTuple_Type && was_rewritten(block, o))) return false;
+        if (holds_block(block, o)) {
+            block->used = (size_t)(at - block->start);
+            return false;
+        }
         strings |= Py_TYPE(o) == &PyUnicode_Type && str_has_caches(o);
         at += image_size(o);
     }
@@ -98,31 +121,43 @@ static size_t count_live(Block *block) {
     return live;
 }
 
-/* Recycles the block or queues it as pinned. Returns its bytes in use. */
-static size_t settle(Block *block) {
+/* Recycles the block or counts it as pinned. */
+static void settle(Block *block) {
     if (is_idle(block)) {
         block_recycle(block);
-        return 0;
+        return;
     }
     trim(block, block->end);
     block->live = count_live(block);
-    block->next = NULL;
-    *(last_pinned ? &last_pinned->next : &first_pinned) = block;
-    last_pinned = block;
-    pinned_blocks++, pinned_bytes += block->size, live_bytes += block->live;
-    return block->live;
+    pinned[pinned_blocks++] = block;
+    pinned_bytes += block->size, live_bytes += block->live;
 }
 
-/* Looks again at the pinned block that has waited longest. True if less of it is in use. */
-static bool review_pinned(void) {
-    Block *block = first_pinned;
-    size_t before = block->live;
-    if (!(first_pinned = block->next)) last_pinned = NULL;
-    pinned_blocks--, pinned_bytes -= block->size, live_bytes -= before;
-    return settle(block) < before;
+/* Looks again at a pinned block, and recycles it if it is idle. True if less of it is in use. */
+static bool review(size_t i) {
+    Block *block = pinned[i];
+    size_t before = live_bytes;
+    live_bytes -= block->live;
+    if (is_idle(block)) {
+        pinned[i] = pinned[--pinned_blocks], pinned_bytes -= block->size;
+        block_recycle(block);
+        return true;
+    }
+    live_bytes += block->live = count_live(block);
+    return live_bytes < before;
+}
+
+/* Takes the pinned blocks in turn, for as long as they have changed. */
+static void review_some(void) {
+    static size_t turn;
+    for (size_t n = pinned_blocks; n; n--) {
+        turn = (turn && turn <= pinned_blocks ? turn : pinned_blocks) - 1;
+        if (!review(turn)) break;
+    }
 }
 
 void block_retire(Block *block) {
+    reviewing++;
     if (block->size > USUAL) trim(block, block->end);
     /* The consumer still holds this block's last record, but has usually let go of the one before. */
     Block **previous = &recent[retired % RECENT], **oldest = &recent[++retired % RECENT];
@@ -130,13 +165,41 @@ void block_retire(Block *block) {
         block_recycle(*previous);
         *previous = NULL;
     }
-    for (size_t n = pinned_blocks; n && review_pinned(); n--) continue;
+    review_some();
     if (*oldest) settle(*oldest);
     *oldest = block;
+    reviewing--;
 }
 
-/* Keeping whole segments is free. What is bounded is the memory that is pinned but not in use. */
-bool may_pin(void) { return pinned_bytes - live_bytes < waste_bound && pinned_blocks < PINNED_MOST; }
+bool much_is_pinned(void) { return __atomic_load_n(&pinned_bytes, __ATOMIC_RELAXED) > MUCH; }
+
+bool sample_is_released(void) {
+    for (size_t i = 0; i < SAMPLES && pinned_blocks && !reviewing; i++)
+        if (seems_idle(pinned[(2 * i + 1) * pinned_blocks / (2 * SAMPLES)])) return true;
+    return false;
+}
+
+void recycle_released(void) {
+    reviewing++;
+    for (size_t i = pinned_blocks; i--;)
+        if (seems_idle(pinned[i])) review(i);
+    reviewing--;
+}
+
+/* Any block may come to be pinned, so all of them count towards PINNED_MOST. */
+static bool is_within_bounds(void) {
+    return pinned_bytes - live_bytes < waste_bound && pinned_bytes < pinned_bound && blocks < PINNED_MOST;
+}
+
+bool may_pin(void) {
+    if (is_within_bounds()) return true;
+    /* A segment that is copied is never retired, so nothing else would look. */
+    if (sample_is_released()) recycle_released();
+    reviewing++;
+    review_some();
+    reviewing--;
+    return is_within_bounds();
+}
 
 Block *block_take(size_t size) {
     Block *block = NULL;
@@ -144,6 +207,7 @@ Block *block_take(size_t size) {
     for (size_t i = 0; i < WARM && !block; i++) block = warm[i], warm[i] = NULL;
     if (!block) {
         if (!(block = PyMem_Calloc(1, sizeof *block))) return (Block *)PyErr_NoMemory();
+        blocks++;
     }
     if (block->size < size) {
         void *start = block->start ? mremap(block->start, block->size, size, MREMAP_MAYMOVE)
@@ -184,12 +248,14 @@ bool block_move(Block *block, uintptr_t address) {
 }
 
 PyObject *pages_sweep(PyObject *module, PyObject *unused) {
-    if (pinned_blocks || recent[retired % RECENT]) PyType_ClearCache(); /* it holds names */
-    for (size_t n = pinned_blocks; n; n--) review_pinned();
+    if (pinned_blocks || recent[retired % RECENT]) release_cached_names();
+    reviewing++;
+    for (size_t i = pinned_blocks; i--;) review(i);
     for (size_t i = 0; i < RECENT; i++) {
         if (recent[i]) settle(recent[i]);
         recent[i] = NULL;
     }
+    reviewing--;
     Py_RETURN_NONE;
 }
 
@@ -197,12 +263,15 @@ PyObject *pages_pinned(PyObject *module, PyObject *unused) {
     return Py_BuildValue("kkk", pinned_blocks, pinned_bytes, live_bytes);
 }
 
-PyObject *pages_bound(PyObject *module, PyObject *bound) {
-    size_t bytes = PyLong_AsSize_t(bound);
+static PyObject *set_bound(size_t *bound, PyObject *value) {
+    size_t bytes = PyLong_AsSize_t(value);
     if (PyErr_Occurred()) return NULL;
-    waste_bound = bytes;
+    *bound = bytes;
     Py_RETURN_NONE;
 }
+
+PyObject *pages_bound_waste(PyObject *module, PyObject *bound) { return set_bound(&waste_bound, bound); }
+PyObject *pages_bound_pinned(PyObject *module, PyObject *bound) { return set_bound(&pinned_bound, bound); }
 
 void block_spare_at_exit(Block *block) {
     for (size_t at = HEADER_SIZE; at < block->end;) {
@@ -213,7 +282,7 @@ void block_spare_at_exit(Block *block) {
 }
 
 void pinned_spare_at_exit(void) {
-    for (Block *block = first_pinned; block; block = block->next) block_spare_at_exit(block);
+    for (size_t i = 0; i < pinned_blocks; i++) block_spare_at_exit(pinned[i]);
     for (size_t i = 0; i < RECENT; i++)
         if (recent[i]) block_spare_at_exit(recent[i]);
 }

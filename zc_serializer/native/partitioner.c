@@ -48,8 +48,8 @@ typedef struct {
 
 /* Takes back the part of a record that was written, and leaves the record to Spark's pickler. */
 static __attribute__((noinline)) int defer(Writer *w, const Mark *before, PyObject *pair) {
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return FAILED;
-    PyErr_Clear();
+    if (w->store_failed || error_is_fatal()) return FAILED;
+    PyErr_Clear(); /* the pickler will meet it again */
     Segment *s = w->segment;
     if (s->memo.used != before->memoized || s->kept != before->kept) forget_kept(w, s);
     s->image.length = before->image, s->program.length = before->program;

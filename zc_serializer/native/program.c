@@ -92,12 +92,24 @@ static PyObject *pop_tuple(Loader *l, PyTypeObject *type, size_t n) {
     return tuple;
 }
 
+/* A tuple that can be in no cycle is hidden from the collector, as it would be in an image. */
+static PyObject *untracked(PyObject *tuple) {
+    if (!tuple || !Py_SIZE(tuple)) return tuple;
+    for (Py_ssize_t i = 0; i < Py_SIZE(tuple); i++) {
+        PyObject *item = ITEMS(tuple)[i];
+        if (PyType_IS_GC(Py_TYPE(item)) && (!PyTuple_CheckExact(item) || PyObject_GC_IsTracked(item)))
+            return tuple;
+    }
+    PyObject_GC_UnTrack(tuple);
+    return tuple;
+}
+
 ALWAYS_INLINE PyObject *make_tuple(Loader *l, size_t n) {
     bool closed = n && l->room; /* no pointer may leave the image, except to a singleton */
     for (size_t i = l->stack.length - n; closed && i < l->stack.length; i++)
         closed = is_expanded(l, l->stack.items[i]) || is_singleton(l->stack.items[i]);
     char *at = closed ? room_for(l, tuple_size(n)) : NULL;
-    if (!at) return pop_tuple(l, &PyTuple_Type, n);
+    if (!at) return l->copied ? untracked(pop_tuple(l, &PyTuple_Type, n)) : pop_tuple(l, &PyTuple_Type, n);
     PyObject *tuple = place_tuple(at, n);
     l->stack.length -= n;
     for (size_t i = 0; i < n; i++) {

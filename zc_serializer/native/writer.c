@@ -221,7 +221,7 @@ ALWAYS_INLINE int put_float(Writer *w, PyObject *o) {
 /* Offers a value to the host to store apart. 1 if it did, else 0 or FAILED. */
 static int put_blob(Writer *w, PyObject *o, int form, size_t size, bool shared) {
     PyObject *stored = PyObject_CallMethod(w->host, "blob", "nOi", w->segment->reducer, o, form);
-    if (!stored) return FAILED;
+    if (!stored) return w->store_failed = true, FAILED;
     const char *where;
     Py_ssize_t length;
     int held = 0, status = 0;

@@ -39,6 +39,7 @@ typedef struct {
     Py_ssize_t reducers;
     Segment **segments;
     char portable, running;
+    bool store_failed;  /* an error in storing a blob, for which its record is not to blame */
     size_t staged, staging_bound, deferred, deferred_bound, records, reduced;
 
     /* The record that is being copied. */

@@ -1,0 +1,186 @@
+"""Whichever allocation fails, in the writer or the loader, a shuffle raises or is right.
+
+The runs are in a child process, which has failing_allocator.c preloaded. The long form fails every
+allocation in turn, and the quick form a seeded sample. `-s` shows how many.
+"""
+
+import datetime
+import json
+import os
+import pickle
+import random
+import subprocess
+import sys
+import sysconfig
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from zc_serializer import segments
+
+from .values import Colour, Pair, Plain, Reducing, Slotted, Stateful, describe
+from .wire import Wire
+
+
+class Cat:
+    pass
+
+
+class Dog:
+    pass
+
+
+class Mapped:
+    """Travels as a NumPy array does, without NumPy's own handling of a failed allocation."""
+
+    def __init__(self, data):
+        self.data = bytearray(data)
+
+    def __reduce_ex__(self, protocol):
+        return Mapped, (pickle.PickleBuffer(self.data),)
+
+
+def builtins():
+    text, shared = "shared text", list(range(300))
+    return [
+        (1000, 2**80, 0.5, "é€🐍", b"bytes", None, text, text),
+        [{"a": {1, 2}}, frozenset("ab"), bytearray(3), [[i] for i in range(12)]],
+        (datetime.date.max, datetime.datetime.min),
+        *[shared] * 3,
+    ]
+
+
+def instances():
+    return [Cat(), Dog(), Cat(), Plain([1]), Slotted(2), Stateful(3), Reducing(4), Pair(5, 6)]
+
+
+def classes():
+    return [Cat, Dog, Colour.RED, Cat, len, 2j]
+
+
+def blobs():
+    large = "x" * 9000
+    return [large, large, "y" * 9000, b"z" * 9000, bytearray(9000), Mapped(b"m" * 40_000)]
+
+
+def deferred():
+    deep = []
+    for _ in range(130):
+        deep = (deep,)
+    return ["before", (deep, Mapped(b"a" * 9000), Mapped(b"b" * 9000)), Cat(), "after"]
+
+
+def each_described(records):
+    return list(map(describe, records))
+
+
+def sent(route, values):
+    """In two map tasks, so that there is a segment after the one that fails."""
+    return Wire(route).send(enumerate(values)).send([(-1, "last")])
+
+
+def writer_run(call, route, values, wanted):
+    wire = Wire(route)
+    raised, *counts = call(partial(wire.send, list(enumerate(values))))
+    assert raised or each_described(wire.send([(-1, "last")]).receive()) == wanted
+    return raised, *counts
+
+
+def loader_run(call, wire, wanted):
+    """The caller catches the error, and reads on."""
+    received = [None] * 20
+    places = iter(range(len(received)))
+    segments.sweep()
+
+    def read():
+        for record in records:
+            received[next(places)] = record
+
+    with wire.reading() as records:
+        raised, *counts = call(read)
+        try:
+            read()
+        except RuntimeError:
+            assert raised
+            with pytest.raises(RuntimeError, match="failed earlier"):
+                next(records)
+        else:
+            assert each_described(received[: next(places)]) == wanted
+    return raised, *counts
+
+
+def fail_in_turn(side, routes, sample, lengths):
+    import failing_allocator
+
+    from zc_serializer import classes as kinds
+
+    kinds._BY_NAME[f"{__name__}.Mapped"] = kinds.BUFFERED
+    totals, chance = Counter(), random.Random(1)
+    for route in routes:
+        for make in (builtins, instances, classes, blobs, deferred):
+            wire = sent(route, values := make())
+            wanted = each_described(
+                pickle.loads(pickle.dumps([*enumerate(values), (-1, "last")], 5))
+            )
+            assert each_described(wire.receive()) == wanted
+            assert wire.counts["pickled_records"] or make is not deferred
+            if side == "writer":
+                run = partial(writer_run, route=route, values=values, wanted=wanted)
+            else:
+                run = partial(loader_run, wire=wire, wanted=wanted)
+            turns = range(run(partial(failing_allocator.call, 0, 0))[1] + 20)
+            for nth in chance.sample(turns, min(sample or len(turns), len(turns))):
+                for failures in lengths:
+                    try:
+                        raised, _, mappings = run(partial(failing_allocator.call, nth, failures))
+                    except BaseException:
+                        print(route, make.__name__, nth, failures, file=sys.stderr)
+                        raise
+                    totals.update(runs=1, raised=raised, failed_mappings=mappings)
+    print(json.dumps(totals))
+
+
+@pytest.fixture(scope="module")
+def in_a_child(tmp_path_factory):
+    library = tmp_path_factory.mktemp("allocator") / "failing_allocator.so"
+    source, headers = Path(__file__).with_name("failing_allocator.c"), sysconfig.get_path("include")
+    flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-I{headers}"]
+    subprocess.run(["cc", *flags, source, "-o", library], check=True)
+
+    def run(*args):
+        code = f"import sys; sys.path.append({str(library.parent)!r}); import {__name__} as tests"
+        done = subprocess.run(
+            [sys.executable, "-X", "faulthandler", "-c", f"{code}; tests.fail_in_turn(*{args})"],
+            env={**os.environ, "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        print(*args, done.stdout)
+        totals = json.loads(done.stdout)
+        assert 0 < totals["raised"] < totals["runs"]
+        return totals
+
+    return run
+
+
+@pytest.mark.parametrize("side", ["writer", "loader"])
+def test_a_sample_of_allocations_fails(side, in_a_child):
+    in_a_child(side, ["image", "compact"], 60, [1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["image", "compact", "full-disk"])
+def test_each_allocation_of_the_writer_fails(route, in_a_child):
+    in_a_child("writer", [route], None, [1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "route", ["image", "shifted", "copied", "compact", "compact-copied", "decoder", "portable"]
+)
+def test_each_allocation_of_the_loader_fails(route, in_a_child):
+    totals = in_a_child("loader", [route], None, [1, 3])
+    assert totals["failed_mappings"] or route != "image"
