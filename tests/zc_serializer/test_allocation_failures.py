@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 
-from zc_serializer import segments
+from zc_serializer import extension, segments
 
 from .values import Colour, Pair, Plain, Reducing, Slotted, Stateful, describe
 from .wire import Wire
@@ -116,6 +116,7 @@ def fail_in_turn(side, routes, sample, lengths):
 
     from zc_serializer import classes as kinds
 
+    assert not extension.MISSING
     kinds._BY_NAME[f"{__name__}.Mapped"] = kinds.BUFFERED
     totals, chance = Counter(), random.Random(1)
     for route in routes:

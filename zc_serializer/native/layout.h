@@ -32,7 +32,6 @@
 #define running_thread _PyThreadState_UncheckedGet
 #endif
 #define int_from_bytes(from, n) _PyLong_FromByteArray(from, n, 1, 1)
-#define raise_from_cause _PyErr_FormatFromCause
 
 /* The cache of attribute lookups holds their names. On 3.10, clearing it starts the types' version
  * tags again, and running code would take one class for another. */

@@ -79,6 +79,9 @@ extern PyObject *DamagedError;
 NAMES(X)
 #undef X
 
+/* Raises a new error. One that is set already becomes its cause. */
+void raise_from_cause(PyObject *kind, const char *message);
+
 /* Whether the error that is set tells of the process, and not of the value in hand. */
 static inline bool error_is_fatal(void) {
     return PyErr_Occurred() &&

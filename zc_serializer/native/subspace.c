@@ -40,9 +40,8 @@ static int check_layout(void) {
     for (Py_ssize_t i = 0; known && i < Py_SIZE(probes); i++) known = agrees(ITEMS(probes)[i]);
     Py_DECREF(probes);
     if (known) return 0;
-    if (error_is_fatal()) return -1;
-    const char *message = "this interpreter lays out its objects in an unknown way";
-    (PyErr_Occurred() ? raise_from_cause : PyErr_Format)(PyExc_ImportError, message);
+    if (!error_is_fatal())
+        raise_from_cause(PyExc_ImportError, "this interpreter lays out its objects in an unknown way");
     return -1;
 }
 
