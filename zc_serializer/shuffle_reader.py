@@ -57,7 +57,6 @@ class ShuffleReader:
                         return
                     del records
                 self._report_counts()
-            self._complete = True
         except (Exception, ChunkLost) as error:
             self.error = error
             raise
@@ -76,6 +75,8 @@ class ShuffleReader:
                 yield ahead.popleft()[0]
         while ahead:
             yield ahead.popleft()[0]
+        # Here, since Python 3.10 can lose a generator's MemoryError, and end the loop over it.
+        self._complete = True
 
     def _load(self, piece: handle.Piece, subspace: bytes) -> Any:
         segment: Any = piece.segment

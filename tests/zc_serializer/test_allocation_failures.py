@@ -4,7 +4,9 @@ The runs are in a child process, which has failing_allocator.c preloaded. The lo
 allocation in turn, and the quick form a seeded sample. `-s` shows how many.
 """
 
+import ctypes
 import datetime
+import gc
 import json
 import os
 import pickle
@@ -15,6 +17,7 @@ import sysconfig
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from types import CodeType, FunctionType
 
 import pytest
 
@@ -111,6 +114,16 @@ def loader_run(call, wire, wanted):
     return raised, *counts
 
 
+def keep_nested_code_alive():
+    """CPython 3.12 and 3.13 release the code twice if they cannot allocate a function for it."""
+    codes = [found.__code__ for found in gc.get_objects() if type(found) is FunctionType]
+    for code in codes:
+        for nested in code.co_consts:
+            if type(nested) is CodeType and sys.getrefcount(nested) < 1 << 20:
+                ctypes.c_uint32.from_address(id(nested)).value += 1 << 20
+                codes.append(nested)
+
+
 def fail_in_turn(side, routes, sample, lengths):
     import failing_allocator
 
@@ -118,6 +131,9 @@ def fail_in_turn(side, routes, sample, lengths):
 
     assert not extension.MISSING
     kinds._BY_NAME[f"{__name__}.Mapped"] = kinds.BUFFERED
+    sent("decoder", instances()).receive()  # imports what the runs need
+    if (3, 12) <= sys.version_info < (3, 14):
+        keep_nested_code_alive()
     totals, chance = Counter(), random.Random(1)
     for route in routes:
         for make in (builtins, instances, classes, blobs, deferred):
