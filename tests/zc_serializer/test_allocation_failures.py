@@ -191,7 +191,7 @@ def test_a_sample_of_allocations_fails(side, in_a_child):
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["image", "compact", "full-disk"])
 def test_each_allocation_of_the_writer_fails(route, in_a_child):
-    in_a_child("writer", [route], None, [1])
+    in_a_child("writer", [route], None, [1, 3])
 
 
 @pytest.mark.slow
