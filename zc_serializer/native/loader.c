@@ -134,7 +134,7 @@ static PyObject *Loader_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
 }
 
 /* The rest of the segment is lost. The host hears why, and lets nobody read on. */
-static void fail(Loader *l) {
+static __attribute__((noinline)) void fail(Loader *l) {
     l->failed = true;
     /* A class's StopIteration would pass for the end of the segment. */
     if (PyErr_ExceptionMatches(PyExc_StopIteration))

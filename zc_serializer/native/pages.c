@@ -51,7 +51,7 @@ void block_recycle(Block *block) {
 
 /* The compiler swaps a constant tuple's items for their interned twins, and drops references that
  * the image never counted. Counts in such a block say nothing, so it is kept for good. */
-static inline bool was_rewritten(Block *block, PyObject *tuple) {
+ALWAYS_INLINE bool was_rewritten(Block *block, PyObject *tuple) {
     for (Py_ssize_t i = 0; i < Py_SIZE(tuple); i++) {
         PyObject *item = ITEMS(tuple)[i];
         if ((uintptr_t)item - (uintptr_t)block->start >= block->end && !is_singleton(item)) return true;
@@ -59,7 +59,7 @@ static inline bool was_rewritten(Block *block, PyObject *tuple) {
     return false;
 }
 
-static inline bool holds_block(Block *block, PyObject *o) {
+ALWAYS_INLINE bool holds_block(Block *block, PyObject *o) {
     return in_use(o) || (Py_TYPE(o) == &PyTuple_Type && was_rewritten(block, o));
 }
 
