@@ -107,16 +107,18 @@ def test_records_are_dropped_while_tracemalloc_is_above_the_hook(route):
     assert kept == (30_000, "é30000")
 
 
-def test_a_sweep_leaves_each_class_its_own_attributes(route):
-    """Where a sweep starts the types' version tags again, a cached slot serves the wrong class."""
+def test_a_sweep_leaves_no_stale_slot_in_running_code(route):
+    """Where a sweep starts the types' version tags again, a changed class passes for unchanged."""
     kept = Wire(route).send([(0, "pinned")]).receive()
+    cls = type("Slotted", (), {"__slots__": ("a", "b")})
+    instance = cls()
+    instance.a, instance.b = "a", "b"
 
-    def second(instance):
-        return instance.b
+    def read(instance):
+        return instance.chosen
 
-    for slots in ("ab", "ba") * 3:
-        instance = type("Slotted", (), {"__slots__": tuple(slots)})()
-        segments.sweep()
-        instance.a, instance.b = "a", "b"
-        assert {second(instance) for _ in range(2000)} == {"b"}
+    for slot in "abab":
+        cls.chosen = vars(cls)[slot]
+        extension.native.sweep()
+        assert {read(instance) for _ in range(2000)} == {slot}
     assert kept == [(0, "pinned")]
