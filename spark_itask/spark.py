@@ -10,7 +10,8 @@ from types import FrameType
 from typing import Any
 
 from spark_itask.counters import Stats, Tally
-from spark_itask.settings import NAMES, PREFIX, Settings, overhead_allowance
+from spark_itask.overhead import overhead_allowance
+from spark_itask.settings import NAMES, PREFIX, Settings
 from spark_itask.task import Task
 from zc_serializer import task_cost
 from zc_serializer.requirement import guarded, lend_python

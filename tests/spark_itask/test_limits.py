@@ -7,8 +7,9 @@ import pytest
 from spark_itask import interruptible, kernel, limits
 from spark_itask.ceiling import Ceiling
 from spark_itask.monitor import Signal, signal_for
+from spark_itask.overhead import overhead_allowance
 from spark_itask.runtime import current_limit
-from spark_itask.settings import Settings, overhead_allowance
+from spark_itask.settings import Settings
 from spark_itask.slow_start import Footprint, SlowStart
 from tests.spark_itask.forcing import MB, in_child
 from zc_serializer.settings import SettingError
