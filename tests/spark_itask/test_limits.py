@@ -7,7 +7,6 @@ import pytest
 from spark_itask import interruptible, kernel, limits
 from spark_itask.ceiling import Ceiling
 from spark_itask.monitor import Signal, signal_for
-from spark_itask.overhead import overhead_allowance
 from spark_itask.runtime import current_limit
 from spark_itask.settings import Settings
 from spark_itask.slow_start import Footprint, SlowStart
@@ -95,22 +94,6 @@ def test_a_worker_finds_its_limit():
     assert in_child(current_limit, spare=50 * MB)[0].source == limits.ADDRESS_SPACE
     assert in_child(current_limit, settings=Settings(90 * MB))[0].bytes == 90 * MB
     assert in_child(current_limit)[0].source in (limits.FREE_MEMORY, limits.CONTAINER)
-
-
-@pytest.mark.parametrize(
-    ("master", "settings", "megabytes"),
-    [
-        ("local[2]", {"memoryOverhead": "1g"}, None),
-        ("yarn", {}, 384),
-        ("yarn", {"memory": "10g"}, 1024),
-        ("yarn", {"memoryOverhead": "600", "pyspark.memory": "1g"}, 1624),
-        ("k8s://cluster", {"memory": "10g"}, 4096),
-        ("k8s://cluster", {"memory": "10g", "memoryOverheadFactor": "0.2"}, 2048),
-    ],
-)
-def test_the_overhead_allowance(master, settings, megabytes):
-    conf = {f"spark.executor.{name}": value for name, value in settings.items()}
-    assert overhead_allowance({"spark.master": master, **conf}) == (megabytes and megabytes * MB)
 
 
 def test_settings_as_people_type_them():

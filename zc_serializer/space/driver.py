@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import psutil
 
+from zc_serializer import spark_conf
 from zc_serializer.config import AGENT_PORT, DRIVER_PORT, Config
 from zc_serializer.settings import PluginWarning
 from zc_serializer.space import launch, route
@@ -22,7 +23,6 @@ from zc_serializer.space.plan import VARIABLE, Charter, Plan
 
 _COLLECT_SECONDS = 5
 _START_SECONDS = 30
-_UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 class ExchangeSpace:
@@ -57,7 +57,7 @@ class ExchangeSpace:
             config.directories,
             local,
             _patience(conf),
-            conf.get("spark.shuffle.readHostLocalDisk", "").strip().lower() != "false",
+            not spark_conf.may_be(conf, "spark.shuffle.readHostLocalDisk", False, default=True),
         )
         self.environment: dict[str, str] = {}
         if not self._plan.obstacle:
@@ -99,9 +99,9 @@ class ExchangeSpace:
     def _start(self, conf: Mapping[str, str], config: Config) -> None:
         host = bind = "127.0.0.1"
         if not self._plan.local:
-            host = conf.get("spark.driver.host", host).strip("[]")
-            bind = conf.get("spark.driver.bindAddress", host).strip("[]")
-        retries = _count(conf, "spark.port.maxRetries", 16)
+            host = spark_conf.text(conf, "spark.driver.host", host).strip("[]")
+            bind = spark_conf.text(conf, "spark.driver.bindAddress", host).strip("[]")
+        retries = max(spark_conf.integer(conf, "spark.port.maxRetries", 16), 0)
         secret = secrets.token_hex(32)
         port = self._start_server(secret, bind, _ports(config.driver_port, retries))
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -176,17 +176,12 @@ def _blocked(host: str, port: int) -> str:
     )
 
 
-def _count(conf: Mapping[str, str], name: str, default: int) -> int:
-    value = conf.get(name, "").strip()
-    return int(value) if value.isdecimal() else default
-
-
 def _patience(conf: Mapping[str, str]) -> float:
     """As long as Spark retries a fetch of its own, and long enough for an agent to restart."""
-    wait = conf.get("spark.shuffle.io.retryWait", "").strip().lower()
-    match = re.fullmatch(r"(\d+)([a-z]*)", wait)
-    seconds = int(match[1]) * _UNITS.get(match[2], 1) if match else 5
-    return max(3.0, seconds * _count(conf, "spark.shuffle.io.maxRetries", 3))
+    wait = 5
+    with suppress(ValueError):
+        wait = spark_conf.seconds(conf, "spark.shuffle.io.retryWait", "5s")
+    return max(3.0, max(wait, 0) * spark_conf.integer(conf, "spark.shuffle.io.maxRetries", 3))
 
 
 def _ports(first: int, retries: int) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from zc_serializer.settings import spell
 from zc_serializer.space.plan import Plan
+from zc_serializer.spark_conf import integer, may_be, text
 
 # Below this many bytes a second, what Spark's compression may save outweighs the copies it costs.
 SLOW_LINK = 150 << 20
@@ -22,6 +23,7 @@ NO_SERVER = (
 )
 
 _OUTLIVES = "lets shuffle files outlive their executor, which chunks cannot"
+_REMOVES = "removes executors, and their chunks with them"
 _ENCRYPTS = "asks for encryption, and chunks have none"
 _ANYWHERE = {
     "spark.io.encryption.enabled": _ENCRYPTS,
@@ -29,7 +31,8 @@ _ANYWHERE = {
 }
 _ON_A_CLUSTER = {
     "spark.shuffle.service.enabled": _OUTLIVES,
-    "spark.dynamicAllocation.enabled": "removes executors, and their chunks with them",
+    "spark.dynamicAllocation.enabled": _REMOVES,
+    "spark.streaming.dynamicAllocation.enabled": _REMOVES,
     "spark.decommission.enabled": _OUTLIVES,
     "spark.storage.decommission.enabled": _OUTLIVES,
     "spark.network.crypto.enabled": _ENCRYPTS,
@@ -71,21 +74,17 @@ def inline(reason: str) -> Route:
 
 def obstacle(conf: Mapping[str, str], local: bool) -> str:
     """Why chunks cannot be trusted under these settings, or an empty string."""
-
-    def value(name: str) -> str:
-        return conf.get(name, "").strip().lower()
-
     if not sys.platform.startswith("linux"):
         return "The exchange space needs Linux."
     for name, effect in (_ANYWHERE if local else _ANYWHERE | _ON_A_CLUSTER).items():
-        if value(name) == "true":
+        if may_be(conf, name, True):
             return f"{name} {effect}."
     for name, stock in _STOCK_SHUFFLE.items():
-        if value(name) not in ("", *stock):
+        if text(conf, name).lower() not in ("", *stock):
             return f"{name} moves the shuffle files whose life chunks follow."
-    if not local and value(_IN_MEMORY) == "true" and not value("spark.zc.dir"):
+    if not local and may_be(conf, _IN_MEMORY, True) and not text(conf, "spark.zc.dir"):
         return f"{_IN_MEMORY} would count chunks against the pod's memory; set spark.zc.dir."
-    if not local and value("spark.task.maxFailures") == "1":
+    if not local and integer(conf, "spark.task.maxFailures", 4) <= 1:
         return "spark.task.maxFailures=1 leaves no retry with which to recover a lost chunk."
     return ""
 

@@ -14,7 +14,9 @@ MET = route.View(members=2, verified=True, shared=False, speed=1 << 30)
     [
         "spark.shuffle.service.enabled=true",
         "spark.dynamicAllocation.enabled= TRUE",
+        "spark.streaming.dynamicAllocation.enabled=true",
         "spark.decommission.enabled=true",
+        "spark.io.encryption.enabled=${system:encrypt}",
         "spark.io.encryption.enabled=true",
         "spark.network.crypto.enabled=true",
         "spark.ssl.rpc.enabled=true",
@@ -23,6 +25,7 @@ MET = route.View(members=2, verified=True, shared=False, speed=1 << 30)
         "spark.shuffle.sort.io.plugin.class=com.example.RemoteShuffle",
         "spark.shuffle.useOldFetchProtocol=true",
         "spark.task.maxFailures=1",
+        "spark.task.maxFailures=+01",
         "spark.kubernetes.local.dirs.tmpfs=true",
     ],
 )
@@ -72,6 +75,40 @@ def test_choice(plan, view, reducers, images, blobs, reason):
 def test_choice_on_a_local_master(setting, reducers, images):
     chosen = route.settled(PLAN._replace(local=True, route=setting), reducers)
     assert (chosen.images, chosen.blobs) == (images, True)
+
+
+@pytest.mark.parametrize(
+    ("wait", "retries", "seconds"),
+    [
+        ("", "", 15),
+        ("10", "+6", 60),
+        (" 2MIN", "1", 120),
+        ("2999ms", "10", 20),
+        ("-5s", "-2", 3),
+        ("5s", "0", 3),
+        ("${system:wait}", "4", 20),
+    ],
+)
+def test_a_reader_is_as_patient_as_spark(wait, retries, seconds):
+    conf = {"spark.shuffle.io.retryWait": wait, "spark.shuffle.io.maxRetries": retries}
+    assert (
+        ExchangeSpace({"spark.zc.route": "inline", **conf}, lambda: None).plan.patience == seconds
+    )
+
+
+@pytest.mark.parametrize(("value", "share"), [("", True), ("True", True), (" FALSE", False)])
+def test_executors_read_each_others_files_only_if_spark_may(value, share):
+    conf = {"spark.zc.route": "inline", "spark.shuffle.readHostLocalDisk": value}
+    assert ExchangeSpace(conf, lambda: None).plan.share == share
+
+
+def test_the_drivers_address_may_come_from_a_variable(monkeypatch):
+    monkeypatch.setenv("POD_IP", "127.0.0.1")
+    space = ExchangeSpace(
+        {"spark.master": "yarn", "spark.driver.bindAddress": "${env:POD_IP}"}, lambda: None
+    )
+    space.stop()
+    assert not space.plan.obstacle
 
 
 def test_an_executor_without_an_agent_goes_inline(tmp_path, monkeypatch):
