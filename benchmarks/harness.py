@@ -26,10 +26,12 @@ class Timing:
     first_seconds: float = 0
 
 
-def application(conf: Mapping[str, str] | None = None, master: str = "local[2]") -> Any:
+def application(
+    conf: Mapping[str, str] | None = None, master: str = "local[2]", **options: Any
+) -> Any:
     """A SparkContext whose workers are sent the benchmarks, which they may be unable to import."""
     cloudpickle.register_pickle_by_value(sys.modules["benchmarks"])
-    return _application(conf, master)
+    return _application(conf, master, **options)
 
 
 def measure(

@@ -1,6 +1,11 @@
-"""Spark's own operators on local[2] with memory to spare: stock, the plugin, and the floor."""
+"""Spark's own operators on local[2] with memory to spare: stock, the plugin, and the floor.
+
+The timed job counts the result and adds up its values. One more run, an eighth of the size and not
+timed, compares the keys too, and the sort's order.
+"""
 
 import operator
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -61,7 +66,7 @@ def summary(measure: Callable[[Any], int], records: Iterable[Any]) -> Iterator[t
     yield count, total
 
 
-def totals(summaries: Iterable[tuple[int, int]]) -> tuple[int, ...]:
+def totals(summaries: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
     return tuple(map(sum, zip(*summaries, strict=True)))
 
 
@@ -70,12 +75,39 @@ def source(case: Case, scale: float, side: int, sc: Any) -> Any:
     return numbers.mapPartitions(partial(pairs, sizes(case, scale)[1]))
 
 
-def job(name: str, scale: float, sc: Any) -> Any:
+def output(name: str, scale: float, sc: Any) -> Any:
     case = CASES[name]
-    result = case.apply(source(case, scale, 0, sc), source(case, scale, 1, sc))
-    summaries = result.mapPartitions(partial(summary, case.measure)).collect()
+    return case.apply(source(case, scale, 0, sc), source(case, scale, 1, sc))
+
+
+def job(name: str, scale: float, sc: Any) -> Any:
+    summaries = (
+        output(name, scale, sc).mapPartitions(partial(summary, CASES[name].measure)).collect()
+    )
     # Which partition a record lands in is part of the result, except after a repartition.
     return totals(summaries) if name == "repartition" else summaries
+
+
+def fingerprint(measure: Callable[[Any], int], records: Iterable[Any]) -> Iterator[tuple[int, ...]]:
+    """The count, the sum of the records' checksums, and that sum weighted by position."""
+    count = bag = sequence = 0
+    for count, (key, value) in enumerate(records, 1):
+        checksum = zlib.crc32(f"{key} {measure(value)}".encode())
+        bag, sequence = bag + checksum, sequence + count * checksum
+    yield count, bag, sequence
+
+
+def contents(name: str, result: Any) -> tuple[int, ...]:
+    """Stands for an RDD's keys and values and, after a sort, their order across all partitions."""
+    count = bag = sequence = 0
+    for part in result.mapPartitions(partial(fingerprint, CASES[name].measure)).collect():
+        sequence += part[2] + count * part[1]
+        count, bag = count + part[0], bag + part[1]
+    return (count, bag, sequence) if name == "sortByKey" else (count, bag)
+
+
+def verify(name: str, scale: float, sc: Any) -> tuple[int, ...]:
+    return contents(name, output(name, scale, sc))
 
 
 def floor(name: str, scale: float, sc: Any) -> Any:
@@ -91,10 +123,11 @@ def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> li
     table = []
     for name in only:
         measure = partial(harness.measure, repeats=15 if name == "tiny" else repeats)
-        stock = measure(work := partial(job, name, scale))
+        work, check = partial(job, name, scale), partial(verify, name, scale / 8)
+        stock = measure(work, verify=check)
         row: dict[str, Any] = {"case": name, "stock_s": stock.seconds}
         for label, conf in {"operators": OPERATORS, "both": {**OPERATORS, **ZC}}.items():
-            plugin = measure(work, conf, observe=spark_itask.stats)
+            plugin = measure(work, conf, observe=spark_itask.stats, verify=check)
             assert plugin.seen.tasks or name == "repartition", "the operators did not run"
             row |= {f"{label}_s": plugin.seconds, f"{label}_x": harness.speedup(stock, plugin)}
         row["floor_s"] = measure(partial(floor, name, scale), {**OPERATORS, **ZC}).seconds

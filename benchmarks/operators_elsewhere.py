@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from pyspark.sql import SparkSession, functions
+from pyspark.sql import Observation, SparkSession, functions
 
 from benchmarks import harness, operators
 from benchmarks.operators import MAPS, PRIME, REDUCERS, STEP
@@ -19,15 +19,20 @@ CASES = ("reduceByKey", "groupByKey", "join", "sortByKey")
 SQL = {"spark.sql.shuffle.partitions": str(REDUCERS)}
 
 
-def in_dataframes(name: str, scale: float, sc: Any) -> tuple[int, ...]:
-    spark = SparkSession(sc)
+def frame(name: str, scale: float, side: int, sc: Any) -> Any:
     total, keys = operators.sizes(operators.CASES[name], scale)
-    first, second = (
-        spark.range(side * total, (side + 1) * total, 1, MAPS).selectExpr(
-            f"concat('key', id * {STEP} % {PRIME} % {keys}) AS key", f"id AS value{side}"
-        )
-        for side in range(2)
+    numbers = SparkSession(sc).range(side * total, (side + 1) * total, 1, MAPS)
+    return numbers.selectExpr(
+        f"concat('key', id * {STEP} % {PRIME} % {keys}) AS key", f"id AS value{side}"
     )
+
+
+def sorted_frame(scale: float, sc: Any) -> Any:
+    return frame("sortByKey", scale, 0, sc).orderBy("key")
+
+
+def in_dataframes(name: str, scale: float, sc: Any) -> tuple[int, ...]:
+    first, second = (frame(name, scale, side, sc) for side in range(2))
     if name == "reduceByKey":
         result = first.groupBy("key").agg(functions.sum("value0").alias("value"))
     elif name == "groupByKey":
@@ -36,10 +41,20 @@ def in_dataframes(name: str, scale: float, sc: Any) -> tuple[int, ...]:
     elif name == "join":
         result = first.join(second, "key").selectExpr("value0 + value1 AS value")
     else:
-        # The optimizer drops a sort under a sum, so this one is written out, to nowhere.
-        first.orderBy("key").write.format("noop").mode("overwrite").save()
-        return total, total * (total - 1) // 2
+        # The optimizer drops a sort under a sum, so the rows are added up on their way to nowhere.
+        seen = Observation()
+        sums = functions.count("*").alias("count"), functions.sum("value0").alias("total")
+        sorted_frame(scale, sc).observe(seen, *sums).write.format("noop").mode("overwrite").save()
+        return seen.get["count"], seen.get["total"]
     return tuple(result.selectExpr("count(*)", "coalesce(sum(value), 0)").collect()[0])
+
+
+def order(scale: float, sc: Any) -> tuple[int, ...]:
+    return operators.contents("sortByKey", sorted_frame(scale, sc).rdd)
+
+
+def in_rdds(name: str, scale: float, sc: Any) -> tuple[int, ...]:
+    return operators.totals(operators.job(name, scale, sc))
 
 
 def in_bags(name: str, scale: float) -> tuple[int, ...]:
@@ -76,15 +91,16 @@ def time_on_dask(job: Callable[[], Any], repeats: int) -> harness.Timing:
 def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
     table = []
     for name in only:
-        plugin = harness.measure(
-            lambda sc, name=name: operators.totals(operators.job(name, scale, sc)),  # type: ignore[misc]
-            {**OPERATORS, **ZC},
-            repeats=repeats,
-        )
-        others = {
-            "dataframe_s": harness.measure(
-                partial(in_dataframes, name, scale), SQL, repeats=repeats
+        plugin_order = frame_order = None
+        if name == "sortByKey":  # sums cannot show an order, so one more run, not timed, does
+            plugin_order, frame_order = (
+                partial(operators.verify, name, scale),
+                partial(order, scale),
             )
+        measure = partial(harness.measure, repeats=repeats)
+        plugin = measure(partial(in_rdds, name, scale), {**OPERATORS, **ZC}, verify=plugin_order)
+        others = {
+            "dataframe_s": measure(partial(in_dataframes, name, scale), SQL, verify=frame_order)
         }
         if name != "sortByKey":  # a bag cannot be sorted
             others["dask_bag_s"] = time_on_dask(partial(in_bags, name, scale), repeats)

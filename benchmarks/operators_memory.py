@@ -1,4 +1,7 @@
-"""Eight jobs of Spark's own operators under spark.executor.pyspark.memory=200m, on local[1]."""
+"""Eight jobs of Spark's own operators under spark.executor.pyspark.memory=200m, on local[1].
+
+Stock is tuned for that limit, and the plugin is not. `stock_s` says so if stock does not finish.
+"""
 
 import operator
 import threading
@@ -12,12 +15,15 @@ from py4j.protocol import Py4JJavaError
 import spark_itask
 from benchmarks import harness
 from benchmarks.harness import application
+from benchmarks.operators import totals
 from spark_itask.application import OPERATORS, ZC
 
 CAP = {"spark.executor.pyspark.memory": "200m"}
-SETUPS = {"stock": {}, "operators": OPERATORS, "both": {**OPERATORS, **ZC}}
-PATIENCE = 60
-"""Seconds until stock is given up: at its limit, a worker can spin for ever."""
+TUNED = {"spark.python.worker.memory": "80m", "spark.default.parallelism": "16"}
+"""Stock spills well below the limit, and each of its reducers gets less."""
+SETUPS = {"stock": TUNED, "both": {**OPERATORS, **ZC}}
+PATIENCE = 120
+"""Seconds until a job is given up: at its limit, a stock worker can spin for ever."""
 
 
 def text(number: int, length: int) -> str:
@@ -39,8 +45,7 @@ def digest(texts: Iterable[str]) -> Iterator[tuple[int, int, int]]:
 
 
 def digested(rdd: Any, texts: Callable[[Any], Iterable[str]]) -> tuple[int, ...]:
-    parts = rdd.mapPartitions(lambda records: digest(texts(records))).collect()
-    return tuple(map(sum, zip(*parts, strict=True)))
+    return totals(rdd.mapPartitions(lambda records: digest(texts(records))).collect())
 
 
 def values(pairs: Iterable[Any]) -> Iterable[Any]:
@@ -51,11 +56,12 @@ def members(groups: Iterable[Any]) -> Iterator[str]:
     return (value for _, group in groups for value in group)
 
 
-def ascending(pairs: Iterable[tuple[int, str]]) -> Iterator[str]:
-    last = -1
+def ascending(pairs: Iterable[tuple[int, str]], ends: list[int]) -> Iterator[str]:
+    """The values. `ends` gets the first key and the last."""
     for key, value in pairs:
-        assert last <= key, "the keys are out of order"
-        last = key
+        ends += () if ends else (key, key)
+        assert ends[1] <= key, "the keys are out of order"
+        ends[1] = key
         yield value
 
 
@@ -65,6 +71,17 @@ def distinct_keys(sc: Any, count: int) -> Any:
 
 def scattered(sc: Any, count: int) -> Any:
     return numbers(sc, count, lambda i: (i * 2_654_435_761 % 2**32, text(i, 300)))
+
+
+def sorted_keys(sc: Any, count: int) -> Any:
+    def examine(pairs: Iterable[Any]) -> Iterator[Any]:
+        ends: list[int] = []
+        yield next(digest(ascending(pairs, ends))), ends
+
+    parts = scattered(sc, count).sortByKey().mapPartitions(examine).collect()
+    keys = [key for _, ends in parts for key in ends]
+    assert keys == sorted(keys), "the partitions are out of order"
+    return totals(sums for sums, _ in parts)
 
 
 def growing_values(sc: Any, count: int) -> Any:
@@ -97,6 +114,8 @@ class Case(NamedTuple):
     job: Callable[[Any, int], Any]
     size: int
     expected: Callable[[int], tuple[int, ...]]
+    stock_batch_size: int = 0
+    """SparkContext's `batchSize`. 1 suits huge records, and would slow the other jobs."""
 
 
 CASES = {
@@ -106,11 +125,7 @@ CASES = {
         2_000_000,
         partial(each_once, 300),
     ),
-    "sortByKey": Case(
-        lambda sc, n: digested(scattered(sc, n).sortByKey(), ascending),
-        2_000_000,
-        partial(each_once, 300),
-    ),
+    "sortByKey": Case(sorted_keys, 2_000_000, partial(each_once, 300)),
     "distinct": Case(
         lambda sc, n: digested(numbers(sc, n, lambda i: text(i, 100)).distinct(), iter),
         4_000_000,
@@ -127,23 +142,30 @@ CASES = {
         lambda sc, n: digested(numbers(sc, n, lambda i: text(i, 10**7)).repartition(2), iter),
         40,
         partial(each_once, 10**7),
+        stock_batch_size=1,
     ),
 }
 
 
 def attempt(case: Case, scale: float, setup: str) -> dict[str, Any]:
+    """Each side's result must equal the known sums, and so the other side's."""
     count = max(int(case.size * scale), 2)
-    with application({**CAP, **SETUPS[setup]}, "local[1]") as sc:
-        timer = threading.Timer(PATIENCE, sc.cancelAllJobs)
-        if setup == "stock":
-            timer.start()
+    batch_size = case.stock_batch_size if setup == "stock" else 0
+    with application({**CAP, **SETUPS[setup]}, "local[1]", batchSize=batch_size) as sc:
+        patience = PATIENCE * max(scale, 1)
+        timer = threading.Timer(patience, sc.cancelAllJobs)
         start = time.perf_counter()
+        timer.start()
         try:
             result = case.job(sc, count)
         except Py4JJavaError as error:
             if setup != "stock":
                 raise
-            return {"stock": "MemoryError" if "MemoryError" in str(error) else "fails"}
+            if time.perf_counter() - start >= patience:
+                return {"stock_s": f"over {patience:.0f}"}
+            if "MemoryError" not in str(error):
+                raise
+            return {"stock_s": "MemoryError"}
         finally:
             timer.cancel()
         row: dict[str, Any] = {f"{setup}_s": time.perf_counter() - start}

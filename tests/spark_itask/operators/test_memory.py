@@ -42,11 +42,11 @@ def test_a_fifth_of_each_job_in_far_less_memory(jobs, conf):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setup", ["operators", "both"])
+@pytest.mark.parametrize("conf", [OPERATORS, {**OPERATORS, **ZC}], ids=["alone", "both"])
 @pytest.mark.parametrize("name", CASES)
-def test_each_job_whole(jobs, name, setup):
+def test_each_job_whole(jobs, name, conf):
     case = jobs.CASES[name]
-    with application({**jobs.CAP, **jobs.SETUPS[setup]}, "local[1]") as sc:
+    with application({**jobs.CAP, **conf}, "local[1]") as sc:
         assert case.job(sc, case.size) == case.expected(case.size)
 
 
