@@ -89,20 +89,22 @@ def job(name: str, scale: float, sc: Any) -> Any:
 
 
 def fingerprint(measure: Callable[[Any], int], records: Iterable[Any]) -> Iterator[tuple[int, ...]]:
-    """The count, the sum of the records' checksums, and that sum weighted by position."""
-    count = bag = sequence = 0
+    """The count, and sums of checksums: of the records, the keys, and the keys times position."""
+    count = bag = keys = sequence = 0
     for count, (key, value) in enumerate(records, 1):
-        checksum = zlib.crc32(f"{key} {measure(value)}".encode())
-        bag, sequence = bag + checksum, sequence + count * checksum
-    yield count, bag, sequence
+        checksum = zlib.crc32(key.encode())
+        bag += zlib.crc32(f" {measure(value)}".encode(), checksum)
+        keys, sequence = keys + checksum, sequence + count * checksum
+    yield count, bag, keys, sequence
 
 
 def contents(name: str, result: Any) -> tuple[int, ...]:
-    """Stands for an RDD's keys and values and, after a sort, their order across all partitions."""
+    """Stands for an RDD's records and, after a sort, the order of its keys across partitions."""
     count = bag = sequence = 0
-    for part in result.mapPartitions(partial(fingerprint, CASES[name].measure)).collect():
-        sequence += part[2] + count * part[1]
-        count, bag = count + part[0], bag + part[1]
+    parts = result.mapPartitions(partial(fingerprint, CASES[name].measure)).collect()
+    for its_count, its_bag, its_keys, its_sequence in parts:
+        sequence += its_sequence + count * its_keys
+        count, bag = count + its_count, bag + its_bag
     return (count, bag, sequence) if name == "sortByKey" else (count, bag)
 
 

@@ -22,7 +22,7 @@ def test_the_memory_benchmark_sees_keys_out_of_order():
 def test_a_sort_is_checked_by_its_rows_and_their_order():
     scale, contents = 0.001, partial(operators.contents, "sortByKey")
     case = operators.CASES["sortByKey"]
-    rows = sorted(operators.pairs(case.keys, operators.spans(case, scale, 0)))
+    rows = sorted(operators.pairs(operators.sizes(case, scale)[1], operators.spans(case, scale, 0)))
     with harness.application(operators_elsewhere.SQL) as sc:
         expected = contents(sc.parallelize(rows, 3))
         assert operators.verify("sortByKey", scale, sc) == expected
