@@ -1,10 +1,12 @@
-"""Seeded random pipelines of the operators. Each step takes and gives pairs of (key, text)."""
+"""Seeded random pipelines of the RDD API. Each step takes and gives pairs of (key, text)."""
 
 import operator
 import random
+import re
 import zlib
 
 ODD_KEYS = [None, 1, 1.0, True, 0, False, -1, -2, "", "a", b"a", (), (1, None), (1.0, None), 2**70]
+PADDING = {0: 100, 1000: 10, 10_000: 5, 40_000: 4, 300_000: 1}  # bytes, and how often
 
 
 def short(value):
@@ -18,6 +20,13 @@ def source(sc, draw):
     skewed = draw.choices(keys, [1 / rank for rank in range(1, len(keys) + 1)], k=120)
     length = draw.choice([0, 3, 120, 120, 120, 120, 120])
     return sc.parallelize([(key, f"v{i}") for i, key in enumerate(skewed[:length])], 2)
+
+
+def of_all_sizes(rdd, draw):
+    """Pads the texts, so that a partition has records from a few bytes to megabytes."""
+    sizes = draw.choices(list(PADDING), list(PADDING.values()), k=120)
+    sizes[draw.randrange(60)], sizes[draw.randrange(60, 120)] = 2 << 20, 1 << 20
+    return rdd.mapValues(lambda text: text.rjust(sizes[int(text[1:])], text[-1]))
 
 
 def other(rdd, draw):
@@ -45,7 +54,7 @@ def keyed_by_text(rdd):
     return rdd.map(lambda pair: (short(pair[0])[:2], pair[1]))
 
 
-STEPS = {
+SHUFFLES = {
     "reduceByKey": lambda r, n, d: r.reduceByKey(operator.add, n),
     "reduceByKey with a partitionFunc": lambda r, n, d: r.reduceByKey(operator.add, n, by_length),
     "foldByKey": lambda r, n, d: r.foldByKey("", operator.add, numPartitions=n),
@@ -82,15 +91,100 @@ STEPS = {
 }
 
 
+def merged(rdd):
+    """Makes a pair of (key, text) of each pair of records."""
+    return rdd.map(lambda both: (both[0][0], short(both)))
+
+
+def resized(rdd, draw):
+    """The same keys in the same order, with texts of other sizes."""
+    size = draw.choice([1, 40_000])
+    return rdd.mapValues(lambda text: text[-1] * size)
+
+
+def zip_after(shuffle):
+    return lambda r, n, d: merged(shuffle(r, n or 2).zip(shuffle(resized(r, d), n or 2)))
+
+
+def second(rdd, draw):
+    return draw.choice([rdd, rdd.mapValues(str.upper), other(rdd, draw)])
+
+
+def join_with_a_union(rdd, count, draw):
+    """The JVM knows that the union is partitioned as its parts are, and PySpark may not."""
+    placed = rdd.partitionBy(count or 2)
+    parts = [placed, draw.choice([placed, placed.mapValues(str.upper)])]
+    union = draw.choice([rdd.context.union, lambda parts: parts[0] + parts[1]])(parts)
+    return union.join(placed.reduceByKey(max)).mapValues(short)
+
+
+def backwards(part):
+    return [(key, f"{text}{len(part)}") for key, text in reversed(part)]
+
+
+def kept(method):
+    """Calls the method, and at times runs a job, so that later steps read what was kept."""
+
+    def step(rdd, count, draw):
+        getattr(rdd, method)()
+        if draw.random() < 0.7:
+            rdd.count()
+        return rdd
+
+    return step
+
+
+SHUFFLES |= {
+    "coalesce with a shuffle": lambda r, n, d: r.coalesce(n or 3, shuffle=True),
+    "zip after repartition": zip_after(lambda rdd, count: rdd.repartition(count)),
+    "zip after partitionBy": zip_after(lambda rdd, count: rdd.partitionBy(count)),
+    "join with a union": join_with_a_union,
+}
+STEPS = SHUFFLES | {
+    "zip": lambda r, n, d: merged(r.zip(d.choice([r, resized(r, d), resized(r, d), other(r, d)]))),
+    "union": lambda r, n, d: r.union(second(r, d)),
+    "sc.union": lambda r, n, d: r.context.union([r, second(r, d)]),
+    "cartesian": lambda r, n, d: merged(
+        r.cartesian(r.context.parallelize(range(3), 2 if r.getNumPartitions() < 3 else 1))
+    ),
+    "glom": lambda r, n, d: r.glom().flatMap(backwards),
+    "coalesce": lambda r, n, d: r.coalesce(n or 1),
+    "zipWithIndex": lambda r, n, d: r.zipWithIndex().map(lambda p: (p[0][0], f"{p[0][1]}{p[1]}")),
+    "randomSplit": lambda r, n, d: d.choice(r.randomSplit([2, 1], d.randrange(100))),
+    "cache": kept("cache"),
+    "checkpoint": kept("checkpoint"),
+    "localCheckpoint": kept("localCheckpoint"),
+}
+CANNOT_ZIP = "Can only zip|Can't zip|different number of items in batches"
+
+
 def outcome(sc, seed):
-    """The steps, every partition's records in order, and how the result says it is partitioned."""
+    """The steps, how each result is partitioned, and every partition's records in order."""
     draw = random.Random(seed)
     names = [draw.choice(list(STEPS)), list(STEPS)[seed % len(STEPS)], draw.choice(list(STEPS))]
-    rdd, placed = source(sc, draw), []
-    for name in names:
-        rdd = STEPS[name](rdd, draw.choice([None, 1, 2, 2, 3]), draw)
-        placed.append(rdd.partitioner and [rdd.partitioner.numPartitions, placement(rdd)])
-    return names, placed, repr(rdd.glom().collect())
+    # All are kept, because the JVM tells partitioners apart by the id() of their function.
+    rdds, placed = [source(sc, draw)], []
+    if draw.random() < 0.5:
+        rdds.append(of_all_sizes(rdds[0], draw))
+    try:
+        for at, name in enumerate(names):
+            rdd = STEPS[name](rdds[-1], draw.choice([None, 1, 2, 2, 3]), draw)
+            if name == "cartesian" and SHUFFLES.keys() & names[:at]:
+                # Its order follows the batches of its inputs, which a shuffle need not keep.
+                rdd = rdd.mapPartitions(lambda pairs: sorted(pairs, key=repr))
+            rdds.append(rdd)
+            partitioner = rdd.partitioner and [rdd.partitioner.numPartitions, placement(rdd)]
+            placed.append((rdd.getNumPartitions(), partitioner))
+        return names, placed, repr(rdd.glom().map(abridged).collect())
+    except Exception as error:
+        # Which message it is depends on the partition that fails first.
+        if re.search(CANNOT_ZIP, str(error)):
+            return names, placed, "cannot zip"
+        return names, placed, f"error: {error}"
+
+
+def abridged(part):
+    return [(key, text if len(text) < 100 else (len(text), short(text))) for key, text in part]
 
 
 def placement(rdd):

@@ -3,10 +3,13 @@
 import functools
 import operator
 import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import spark_itask
+import zc_serializer
 from spark_itask.application import OPERATORS, ZC, application
 from tests.spark_itask.operators import pipelines
 
@@ -19,35 +22,60 @@ SETUPS = {
     "interrupted": {**OPERATORS, **FORCED},
     "interrupted with the serializer": {**OPERATORS, **ZC, **FORCED},
     "portable": {**OPERATORS, **FORCED, "spark.executorEnv.SPARK_ITASK_PORTABLE": "1"},
+    "inline": {**OPERATORS, **ZC, "spark.zc.route": "inline"},
+    "only the serializer": ZC,
 }
 SEEDS = range(len(pipelines.STEPS))
 
 
+def run(conf, seeds, cores):
+    """Several pipelines at a time, because a small job is mostly waiting."""
+    with (
+        tempfile.TemporaryDirectory() as checkpoints,
+        application({**conf, "spark.log.level": "OFF"}, f"local[{cores}]") as sc,
+        ThreadPoolExecutor(cores) as pool,
+    ):
+        sc.setCheckpointDir(checkpoints)
+        outcomes = pool.map(functools.partial(pipelines.outcome, sc), seeds)
+        return (
+            dict(zip(seeds, outcomes, strict=True)),
+            spark_itask.stats(sc),
+            zc_serializer.stats(sc),
+        )
+
+
 @functools.cache
 def on_stock(seeds):
-    with application() as sc:
-        outcomes = {seed: pipelines.outcome(sc, seed) for seed in seeds}
-        assert not spark_itask.stats(sc).tasks
-        return outcomes
+    outcomes, stats, shuffles = run({}, seeds, cores=4)
+    assert not stats.tasks and not shuffles.segments
+    results = [result for _, _, result in outcomes.values()]
+    assert not [result for result in results if result.startswith("error")]
+    assert results.count("cannot zip") < len(seeds) / 5
+    return outcomes
 
 
 def compare(setup, seeds, wanted):
-    with application(SETUPS[setup]) as sc:
-        for seed in seeds:
-            assert pipelines.outcome(sc, seed) == wanted[seed], f"seed {seed}"
-        stats = spark_itask.stats(sc)
-    assert stats.tasks > len(seeds)
-    assert bool(stats.spills) == (FORCED.items() <= SETUPS[setup].items())
+    conf = SETUPS[setup]
+    outcomes, stats, shuffles = run(conf, seeds, cores=2)
+    wrong = [
+        f"seed {seed}\n  stock: {wanted[seed]!s:.1000}\n  ours:  {outcomes[seed]!s:.1000}"
+        for seed in seeds
+        if outcomes[seed] != wanted[seed]
+    ]
+    assert not wrong, "\n".join(wrong)
+    assert (stats.tasks > len(seeds)) == (OPERATORS.items() <= conf.items())
+    assert bool(stats.spills) == (FORCED.items() <= conf.items())
+    assert bool(shuffles.segments) == (ZC.items() <= conf.items())
 
 
 @pytest.mark.parametrize(
     ("setup", "seeds"),
     [
         pytest.param("alone", SEEDS, marks=pytest.mark.smoke),
-        ("with the serializer", SEEDS[::2]),
-        ("interrupted", SEEDS[1::2]),
+        ("with the serializer", SEEDS[::4]),
+        ("interrupted", SEEDS[1::4]),
         pytest.param("interrupted with the serializer", SEEDS, marks=pytest.mark.smoke),
-        ("portable", SEEDS[::2]),
+        ("portable", SEEDS[2::4]),
     ],
 )
 def test_random_pipelines(setup, seeds):
@@ -57,8 +85,9 @@ def test_random_pipelines(setup, seeds):
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS)
 def test_many_more_pipelines(setup):
-    seeds = range(100, 200)
-    compare(setup, seeds, on_stock(seeds))
+    """Each setup has every step, and stock's answers serve several setups."""
+    seeds, start = range(100, 100 + 2 * len(SEEDS)), list(SETUPS).index(setup) % 2 * len(SEEDS)
+    compare(setup, seeds[start : start + len(SEEDS)], on_stock(seeds))
 
 
 def users_function(*args):

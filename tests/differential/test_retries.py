@@ -1,0 +1,123 @@
+"""Whatever Spark computes twice comes out the same, whichever worker does it."""
+
+import functools
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import permutations
+from pathlib import Path
+
+import psutil
+import pytest
+
+import spark_itask
+import zc_serializer
+from spark_itask.application import OPERATORS, ZC, application
+from tests.differential import reruns
+from tests.differential.reruns import ENDINGS, FUNCTIONS, MAPS, OPERATIONS, PASTS, Case, Job
+
+pytestmark = pytest.mark.spark
+
+ROUTES = {
+    "Spark's shuffle": OPERATORS,
+    "exchange": {**OPERATORS, **ZC, "spark.zc.route": "exchange"},
+    "inline": {**OPERATORS, **ZC, "spark.zc.route": "inline"},
+}
+KERNELS = {"native": {}, "portable": {"spark.executorEnv.SPARK_ITASK_PORTABLE": "1"}}
+
+
+@functools.cache
+def on_stock(seed):
+    with application(master="local[4]") as sc, ThreadPoolExecutor(4) as pool:
+        bags = pool.map(lambda name: reruns.on_stock(sc, name, seed), OPERATIONS)
+        return dict(zip(OPERATIONS, bags, strict=True))
+
+
+def lose_the_map_outputs(sc):
+    directories = sc._jsc.sc().env().blockManager().diskBlockManager().localDirsString()
+    files = [file for directory in directories for file in Path(directory).glob("*/shuffle_*")]
+    assert files
+    for file in files:
+        file.unlink(missing_ok=True)
+
+
+def kill_the_workers(pids):
+    workers = [child for child in psutil.Process().children(recursive=True) if child.pid in pids]
+    assert workers
+    for worker in workers:
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()
+    psutil.wait_procs(workers, 10)
+
+
+def compare(route, kernel, cases, seed, directory):
+    wanted = on_stock(seed)
+    conf = {**ROUTES[route], **KERNELS[kernel], "spark.log.level": "OFF"}
+    with application(conf, "local[2,4]") as sc, ThreadPoolExecutor(2) as pool:
+
+        def first_run(number):
+            return Job(sc, cases[number], seed, directory / str(number)).run(0)
+
+        jobs = list(pool.map(first_run, range(len(cases))))
+        first_workers = {pid for job in jobs for _, pid in job.maps(0)}
+        lose_the_map_outputs(sc)
+        kill_the_workers(first_workers)
+        # One fetch failure makes Spark forget all the executor's map outputs, so it comes alone.
+        jobs[0].run(1)
+        list(pool.map(lambda job: job.run(1), jobs[1:]))
+        native = sc.range(1, numSlices=1).map(lambda _: spark_itask.kernel.NATIVE).collect()
+        tasks, shuffles = spark_itask.stats(sc), zc_serializer.stats(sc)
+
+    for job in jobs:
+        parts, workers = zip(*job.maps(1), strict=True)
+        assert set(parts) == set(range(MAPS)) and first_workers.isdisjoint(workers), job.case
+        assert job.died() == job.case.dies, job.case
+    assert native == [kernel == "native"]
+    assert bool(shuffles.exchange_records) == (route == "exchange")
+    assert bool(shuffles.inline_records) or route != "inline"
+    assert tasks.spills and 0 < tasks.counters["interrupts by force"] < tasks.interrupts
+    wrong = [
+        f"{job.case}: {(bag - job.bag).total()} missing, {(job.bag - bag).total()} too many"
+        for job in jobs
+        if job.bag != (bag := wanted[job.case.operation])
+    ]
+    assert not wrong, "\n".join(wrong)
+
+
+def drawn(draw, operation, ending):
+    """Every second run is cut elsewhere than its first."""
+    pasts = [pair for pair in permutations(PASTS, 2) if set(pair) != {"fresh", "pickled"}]
+    return Case(operation, ending, draw.choice(pasts), dies=draw.random() < 0.1)
+
+
+ALWAYS = [
+    Case("repartition", "nothing", ("fresh", "pickled"), dies=False),
+    Case("reduceByKey", "repartition", ("interrupted", "short of memory"), dies=True),
+]
+QUICK = [("Spark's shuffle", "native"), ("exchange", "native"), ("inline", "portable")]
+
+
+@pytest.mark.parametrize(("route", "kernel"), QUICK)
+def test_a_rerun_loses_no_record(route, kernel, tmp_path):
+    """The setups share out the operations, each of which gets both endings that need its order."""
+    turn, draw = QUICK.index((route, kernel)), random.Random(route)
+    cases = [
+        drawn(draw, operation, ending)
+        for shift, ending in enumerate(["repartition", "zipWithIndex"])
+        for operation in OPERATIONS[(turn + shift) % len(QUICK) :: len(QUICK)]
+    ]
+    compare(route, kernel, ALWAYS + cases, 0, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_operation_with_every_ending(route, kernel, tmp_path):
+    draw = random.Random(route + kernel)
+    cases = [
+        drawn(draw, operation, ending)
+        for operation in OPERATIONS
+        for ending in ENDINGS
+        if not (operation in FUNCTIONS and ending == "nothing")  # it would have no shuffle
+    ]
+    compare(route, kernel, ALWAYS + cases, 1, tmp_path)
