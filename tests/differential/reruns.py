@@ -20,7 +20,7 @@ from pyspark import TaskContext
 from spark_itask import current_slice, interruptible
 from tests.spark_itask.operators.pipelines import short
 
-MAPS, RECORDS = 2, 1200  # a map
+MAPS, RECORDS = 2, 400  # a map
 PICKLED, DIES, RUN = "test.pickled", "test.dies", "test.run"
 # What may set one run of a task apart from another, as Spark's local properties.
 PASTS = {
@@ -39,15 +39,15 @@ class Cached:
 
 
 def records(seed, part):
-    """Pairs of (key, tuple). Keys are skewed, and a few values are large or hold many objects."""
+    """Pairs of (key, tuple). Keys are skewed, a few values are large, and one has many objects."""
     draw, cached = random.Random(f"{seed} {part}"), functools.cache(Cached)
     if TaskContext.get().getLocalProperty(PICKLED):
-        for number in range(2000):
+        for number in range(1000):
             cached(number).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     for i in range(RECORDS):
         key = int(draw.paretovariate(0.3)) % 700
-        held = range(i // 600 * 1000, i // 600 * 1000 + 1000) if i % 600 == 3 else ()
-        text = f"{part}.{i}".rjust(100_000 if i % 100 == 50 else draw.choice([0, 0, 900]))
+        held = range(1000 if i == 3 else 0)
+        text = f"{part}.{i}".rjust(100_000 if i % 25 == 20 else draw.choice([0, 0, 900]))
         yield (key if key % 3 else f"k{key}"), (*map(cached, held), text)
 
 

@@ -5,7 +5,6 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import permutations
-from pathlib import Path
 
 import psutil
 import pytest
@@ -15,6 +14,8 @@ import zc_serializer
 from spark_itask.application import OPERATORS, ZC, application
 from tests.differential import reruns
 from tests.differential.reruns import ENDINGS, FUNCTIONS, MAPS, OPERATIONS, PASTS, Case, Job
+from tests.waiting import eventually
+from tests.zc_serializer.space.rig import ended
 
 pytestmark = pytest.mark.spark
 
@@ -33,9 +34,8 @@ def on_stock(seed):
         return dict(zip(OPERATIONS, bags, strict=True))
 
 
-def lose_the_map_outputs(sc):
-    directories = sc._jsc.sc().env().blockManager().diskBlockManager().localDirsString()
-    files = [file for directory in directories for file in Path(directory).glob("*/shuffle_*")]
+def lose_the_map_outputs(directory):
+    files = list(directory.glob("blockmgr-*/*/shuffle_*"))
     assert files
     for file in files:
         file.unlink(missing_ok=True)
@@ -47,12 +47,13 @@ def kill_the_workers(pids):
     for worker in workers:
         with suppress(psutil.NoSuchProcess):
             worker.kill()
-    psutil.wait_procs(workers, 10)
+    eventually(lambda: all(map(ended, workers)))
 
 
 def compare(route, kernel, cases, seed, directory):
     wanted = on_stock(seed)
     conf = {**ROUTES[route], **KERNELS[kernel], "spark.log.level": "OFF"}
+    conf["spark.local.dir"] = str(directory)
     with application(conf, "local[2,4]") as sc, ThreadPoolExecutor(2) as pool:
 
         def first_run(number):
@@ -60,7 +61,7 @@ def compare(route, kernel, cases, seed, directory):
 
         jobs = list(pool.map(first_run, range(len(cases))))
         first_workers = {pid for job in jobs for _, pid in job.maps(0)}
-        lose_the_map_outputs(sc)
+        lose_the_map_outputs(directory)
         kill_the_workers(first_workers)
         # One fetch failure makes Spark forget all the executor's map outputs, so it comes alone.
         jobs[0].run(1)
