@@ -121,6 +121,7 @@ FUNCTIONS = {
         {"key": itemgetter(0), "sorted_by": last_digits},
     ),
 }
+UNORDERED = [name for name, (_, options) in FUNCTIONS.items() if "key" in options]
 OPERATIONS = [*SHUFFLES, *FUNCTIONS]
 
 
@@ -143,6 +144,7 @@ def dealt_by_index(rdd):
 ENDINGS = {
     "repartition": lambda rdd: rdd.repartition(2),
     "zipWithIndex": dealt_by_index,
+    "partitionBy": lambda rdd: rdd.partitionBy(2),
     "nothing": lambda rdd: rdd,
 }
 

@@ -4,7 +4,7 @@ import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import permutations
+from itertools import cycle, islice, permutations
 
 import psutil
 import pytest
@@ -13,7 +13,7 @@ import spark_itask
 import zc_serializer
 from spark_itask.application import OPERATORS, ZC, application
 from tests.differential import reruns
-from tests.differential.reruns import ENDINGS, FUNCTIONS, MAPS, OPERATIONS, PASTS, Case, Job
+from tests.differential.reruns import MAPS, OPERATIONS, PASTS, UNORDERED, Case, Job
 from tests.waiting import eventually
 from tests.zc_serializer.space.rig import ended
 
@@ -25,6 +25,10 @@ ROUTES = {
     "inline": {**OPERATORS, **ZC, "spark.zc.route": "inline"},
 }
 KERNELS = {"native": {}, "portable": {"spark.executorEnv.SPARK_ITASK_PORTABLE": "1"}}
+
+
+class WrongRecords(AssertionError):
+    """Apart from the assertions that the faults happened, so that an xfail cannot hide those."""
 
 
 @functools.cache
@@ -82,43 +86,50 @@ def compare(route, kernel, cases, seed, directory):
         for job in jobs
         if job.bag != (bag := wanted[job.case.operation])
     ]
-    assert not wrong, "\n".join(wrong)
+    if wrong:
+        raise WrongRecords("\n".join(wrong))
 
 
 def drawn(draw, operation, ending):
-    """Every second run is cut elsewhere than its first."""
+    """The two runs are cut in different places. `key=` promises no order, so none is relied on."""
     pasts = [pair for pair in permutations(PASTS, 2) if set(pair) != {"fresh", "pickled"}]
+    ending = "partitionBy" if operation in UNORDERED else ending
     return Case(operation, ending, draw.choice(pasts), dies=draw.random() < 0.1)
 
 
 ALWAYS = [
     Case("repartition", "nothing", ("fresh", "pickled"), dies=False),
-    Case("reduceByKey", "repartition", ("interrupted", "short of memory"), dies=True),
+    Case("reduceByKey", "nothing", ("interrupted", "short of memory"), dies=True),
 ]
 QUICK = [("Spark's shuffle", "native"), ("exchange", "native"), ("inline", "portable")]
+BY_POSITION = ["repartition", "zipWithIndex"]
 
 
 @pytest.mark.parametrize(("route", "kernel"), QUICK)
 def test_a_rerun_loses_no_record(route, kernel, tmp_path):
-    """The setups share out the operations, each of which gets both endings that need its order."""
-    turn, draw = QUICK.index((route, kernel)), random.Random(route)
-    cases = [
-        drawn(draw, operation, ending)
-        for shift, ending in enumerate(["repartition", "zipWithIndex"])
-        for operation in OPERATIONS[(turn + shift) % len(QUICK) :: len(QUICK)]
-    ]
+    """The setups share out the operations."""
+    draw, operations = random.Random(route), OPERATIONS[QUICK.index((route, kernel)) :: len(QUICK)]
+    cases = [drawn(draw, *pair) for pair in zip(operations, cycle(BY_POSITION))]
     compare(route, kernel, ALWAYS + cases, 0, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("route", ROUTES)
-def test_every_operation_with_every_ending(route, kernel, tmp_path):
-    draw = random.Random(route + kernel)
-    cases = [
-        drawn(draw, operation, ending)
-        for operation in OPERATIONS
-        for ending in ENDINGS
-        if not (operation in FUNCTIONS and ending == "nothing")  # it would have no shuffle
-    ]
+def test_every_operation_in_every_setup(route, kernel, tmp_path):
+    """On each route, an operation gets one ending with one kernel and the other with the other."""
+    draw, turn = random.Random(route + kernel), list(ROUTES).index(route) + (kernel == "native")
+    endings = islice(cycle(BY_POSITION), turn, None)
+    cases = [drawn(draw, *pair) for pair in zip(OPERATIONS, endings, strict=False)]
     compare(route, kernel, ALWAYS + cases, 1, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(
+    strict=True,
+    raises=WrongRecords,
+    reason="The order of key= depends on memory, and Spark cannot undo an earlier job's reducer.",
+)
+def test_repartition_after_key_across_two_jobs(tmp_path):
+    case = Case("key", "repartition", ("fresh", "short of memory"), dies=False)
+    compare("Spark's shuffle", "native", [*ALWAYS, case], 1, tmp_path)

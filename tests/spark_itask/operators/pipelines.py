@@ -111,10 +111,9 @@ def second(rdd, draw):
 
 
 def join_with_a_union(rdd, count, draw):
-    """The JVM knows that the union is partitioned as its parts are, and PySpark may not."""
+    """The JVM knows that the union is partitioned as its parts are, and PySpark does not."""
     placed = rdd.partitionBy(count or 2)
-    parts = [placed, draw.choice([placed, placed.mapValues(str.upper)])]
-    union = draw.choice([rdd.context.union, lambda parts: parts[0] + parts[1]])(parts)
+    union = rdd.context.union([placed, draw.choice([placed, placed.mapValues(str.upper)])])
     return union.join(placed.reduceByKey(max)).mapValues(short)
 
 
@@ -155,13 +154,16 @@ STEPS = SHUFFLES | {
     "checkpoint": kept("checkpoint"),
     "localCheckpoint": kept("localCheckpoint"),
 }
+SEEDS_FOR_ALL_STEPS = (len(STEPS) + 1) // 2
+"""So many consecutive seeds have every step, first or last."""
 CANNOT_ZIP = "Can only zip|Can't zip|different number of items in batches"
 
 
 def outcome(sc, seed):
     """The steps, how each result is partitioned, and every partition's records in order."""
-    draw = random.Random(seed)
-    names = [draw.choice(list(STEPS)), list(STEPS)[seed % len(STEPS)], draw.choice(list(STEPS))]
+    draw, steps = random.Random(seed), list(STEPS)
+    first, last = (steps[at % len(steps)] for at in (seed, seed + SEEDS_FOR_ALL_STEPS))
+    names = [first, draw.choice(steps), last]
     # All are kept, because the JVM tells partitioners apart by the id() of their function.
     rdds, placed = [source(sc, draw)], []
     if draw.random() < 0.5:

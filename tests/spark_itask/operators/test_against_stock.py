@@ -25,7 +25,7 @@ SETUPS = {
     "inline": {**OPERATORS, **ZC, "spark.zc.route": "inline"},
     "only the serializer": ZC,
 }
-SEEDS = range(len(pipelines.STEPS))
+SEEDS = range(pipelines.SEEDS_FOR_ALL_STEPS)
 
 
 def run(conf, seeds, cores):
@@ -62,7 +62,8 @@ def compare(setup, seeds, wanted):
         for seed in seeds
         if outcomes[seed] != wanted[seed]
     ]
-    assert not wrong, "\n".join(wrong)
+    if wrong:
+        pytest.fail("\n".join(wrong))
     assert (stats.tasks > len(seeds)) == (OPERATORS.items() <= conf.items())
     assert bool(stats.spills) == (FORCED.items() <= conf.items())
     assert bool(shuffles.segments) == (ZC.items() <= conf.items())
@@ -72,10 +73,10 @@ def compare(setup, seeds, wanted):
     ("setup", "seeds"),
     [
         pytest.param("alone", SEEDS, marks=pytest.mark.smoke),
-        ("with the serializer", SEEDS[::4]),
-        ("interrupted", SEEDS[1::4]),
+        ("with the serializer", SEEDS[::3]),
+        ("interrupted", SEEDS[1::3]),
         pytest.param("interrupted with the serializer", SEEDS, marks=pytest.mark.smoke),
-        ("portable", SEEDS[2::4]),
+        ("portable", SEEDS[2::3]),
     ],
 )
 def test_random_pipelines(setup, seeds):
@@ -85,9 +86,10 @@ def test_random_pipelines(setup, seeds):
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS)
 def test_many_more_pipelines(setup):
-    """Each setup has every step, and stock's answers serve several setups."""
-    seeds, start = range(100, 100 + 2 * len(SEEDS)), list(SETUPS).index(setup) % 2 * len(SEEDS)
-    compare(setup, seeds[start : start + len(SEEDS)], on_stock(seeds))
+    """Each setup has every step both first and last. Stock's answers serve several setups."""
+    count = len(pipelines.STEPS)
+    seeds, start = range(100, 100 + 2 * count), list(SETUPS).index(setup) % 2 * count
+    compare(setup, seeds[start : start + count], on_stock(seeds))
 
 
 def users_function(*args):
