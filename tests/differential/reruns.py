@@ -47,7 +47,7 @@ def records(seed, part):
     for i in range(RECORDS):
         key = int(draw.paretovariate(0.3)) % 700
         held = range(1000 if i == 3 else 0)
-        text = f"{part}.{i}".rjust(100_000 if i % 25 == 20 else draw.choice([0, 0, 900]))
+        text = f"{part}.{i}".rjust(200_000 if i % 25 == 20 else draw.choice([0, 0, 900]))
         yield (key if key % 3 else f"k{key}"), (*map(cached, held), text)
 
 

@@ -77,10 +77,6 @@ def compare(route, kernel, cases, seed, directory):
         parts, workers = zip(*job.maps(1), strict=True)
         assert set(parts) == set(range(MAPS)) and first_workers.isdisjoint(workers), job.case
         assert job.died() == job.case.dies, job.case
-    assert native == [kernel == "native"]
-    assert bool(shuffles.exchange_records) == (route == "exchange")
-    assert bool(shuffles.inline_records) or route != "inline"
-    assert tasks.spills and 0 < tasks.counters["interrupts by force"] < tasks.interrupts
     wrong = [
         f"{job.case}: {(bag - job.bag).total()} missing, {(job.bag - bag).total()} too many"
         for job in jobs
@@ -88,6 +84,10 @@ def compare(route, kernel, cases, seed, directory):
     ]
     if wrong:
         raise WrongRecords("\n".join(wrong))
+    assert native == [kernel == "native"]
+    assert bool(shuffles.exchange_records) == (route == "exchange")
+    assert bool(shuffles.inline_records) or route != "inline"
+    assert tasks.spills and 0 < tasks.counters["interrupts by force"] < tasks.interrupts
 
 
 def drawn(draw, operation, ending):
