@@ -164,6 +164,7 @@ def test_a_filter_that_keeps_little_pins_a_bounded_amount(route, monkeypatch):
 
 
 @forms
+@pytest.mark.skipif(os.environ.get("PYTHONMALLOC") == "malloc", reason="then it is bounded")
 def test_keeping_everything_is_not_bounded(route, monkeypatch):
     waste = segments.pinned().bytes - segments.pinned().bytes_in_use
     monkeypatch.setattr(segments, "allowance", lambda: waste + (1 << 20))
