@@ -13,20 +13,26 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CONTEXT_MODULES = ("pyspark.context", "pyspark.core.context")  # 3.5, 4.x
+_WORKER_MODULE = "pyspark.worker"
 
 
 def _adapters(sc: "Any") -> "list[Any]":
     """The Spark adapters of the packages that this application asks for."""
-    from importlib import import_module
-
     settings = {name.lower(): value for name, value in sc._conf.getAll()}
-    wanted = {
-        "zc_serializer": type(sc._unbatched_serializer).__module__.startswith("zc_serializer")
+    adapters: list[Any] = []
+    if (
+        type(sc._unbatched_serializer).__module__.startswith("zc_serializer")
         or "zc_serializer" in settings.get("spark.serializer", "").lower()
-        or any(name.startswith(("spark.zc.", "spark.python.serializer")) for name in settings),
-        "spark_itask": any(name.startswith("spark.itask.") for name in settings),
-    }
-    return [import_module(f"{package}.spark") for package in wanted if wanted[package]]
+        or any(name.startswith(("spark.zc.", "spark.python.serializer")) for name in settings)
+    ):
+        import zc_serializer.spark.driver
+
+        adapters.append(zc_serializer.spark.driver)
+    if any(name.startswith("spark.itask.") for name in settings):
+        import spark_itask.spark.driver
+
+        adapters.append(spark_itask.spark.driver)
+    return adapters
 
 
 def _wrap(context: "Any") -> None:
@@ -58,12 +64,28 @@ def _wrap(context: "Any") -> None:
     context._initialize_context, context._do_init = prepare, start
 
 
+def _wrap_worker(worker: "Any") -> None:
+    """Has each task that runs UDFs say which kind, since only PySpark's worker knows."""
+    read_udfs: Any = getattr(worker, "read_udfs", None)
+    if read_udfs is None or read_udfs.__code__.co_varnames[2:3] != ("eval_type",):
+        return
+
+    def noting(
+        pickler: "Any", source: "Any", eval_type: int, *args: "Any", **kwargs: "Any"
+    ) -> "Any":
+        worker.TaskContext.get()._localProperties["spark.itask.evalType"] = str(eval_type)
+        return read_udfs(pickler, source, eval_type, *args, **kwargs)
+
+    worker.read_udfs = noting
+    worker.TaskContext._has_eval_type = True
+
+
 class _Finder:
-    """Lets the other finders load PySpark's context module, then wraps its class."""
+    """Lets the other finders load PySpark's context or worker module, then wraps it."""
 
     @classmethod
     def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name not in _CONTEXT_MODULES:
+        if name not in (*_CONTEXT_MODULES, _WORKER_MODULE):
             return None
         others = (f for f in sys.meta_path if f is not cls and hasattr(f, "find_spec"))
         spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
@@ -84,7 +106,10 @@ class _Loader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _wrap(module.SparkContext)
+        if module.__name__ == _WORKER_MODULE:
+            _wrap_worker(module)
+        else:
+            _wrap(module.SparkContext)
 
 
 def _start_agent() -> None:
@@ -101,8 +126,8 @@ def install() -> None:
     """Safe to call more than once, before or after PySpark is imported."""
     if "SPARK_ZC_SPACE" in os.environ and "SPARK_LOCAL_DIRS" in os.environ:
         _start_agent()
-    if "SPARK_ZC_QUICK_TASKS" in os.environ:
-        from zc_serializer.task_cost import serve_daemon
+    if "SPARK_ITASK_WORKER_START" in os.environ:
+        from _spark_plugin.worker_start import serve_daemon
 
         serve_daemon()
     for name in _CONTEXT_MODULES:

@@ -15,8 +15,7 @@ import psutil
 
 from benchmarks import harness
 from zc_serializer.space import rpc
-from zc_serializer.space.driver import ExchangeSpace
-from zc_serializer.space.metadata_server import AUDIENCE
+from zc_serializer.space.driver.exchange_space import ExchangeSpace
 from zc_serializer.space.plan import VARIABLE, Charter
 
 CHUNKS_EACH, COPIES_EACH, AT_ONCE = 10, 100, 64
@@ -35,7 +34,7 @@ def run(scale: float = 1) -> list[dict[str, Any]]:
 
 
 def _load(charter: Charter, server: psutil.Process, count: int) -> list[dict[str, Any]]:
-    clients = [rpc.Client(charter.server, charter.secret, AUDIENCE) for _ in range(count)]
+    clients = [rpc.Client(charter.server, charter.secret, rpc.METADATA) for _ in range(count)]
     members, rows = list(range(count)), []
 
     def call(method: str, member: int, **arguments: Any) -> Any:

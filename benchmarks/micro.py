@@ -16,10 +16,10 @@ from typing import Any, NoReturn
 from pyspark import cloudpickle
 
 from benchmarks import harness
-from zc_serializer.shuffle_reader import ShuffleReader
-from zc_serializer.shuffle_writer import ShuffleWriter
-from zc_serializer.space import Extent
-from zc_serializer.space.writer import RANGE_START
+from zc_serializer.shuffle.reader import ShuffleReader
+from zc_serializer.shuffle.writer import ShuffleWriter
+from zc_serializer.space.table import Extent
+from zc_serializer.space.worker.writer import RANGE_START
 
 RECORDS, BATCH = 200_000, 4000
 

@@ -18,10 +18,10 @@ import psutil
 import xxhash
 
 from benchmarks import harness
-from zc_serializer.space.home import Home, make_private
+from zc_serializer.space.executor_dirs import Home, make_private
 from zc_serializer.space.plan import Plan
-from zc_serializer.space.prefetch import GROUP_BYTES, GROUP_EXTENTS, WINDOW_GROUPS
 from zc_serializer.space.table import Chunk, Owner
+from zc_serializer.space.worker.prefetch import GROUP_BYTES, GROUP_EXTENTS, WINDOW_GROUPS
 
 CHUNK, CHUNK_BYTES = Chunk(0, 0, 0), 256 << 20
 SECRET = "benchmark"
@@ -34,14 +34,14 @@ def _home(directory: str) -> Home:
 
 
 def _grpc_server(home: Home) -> tuple[Any, int]:
-    from zc_serializer.space.transport import Service
+    from zc_serializer.space.agent.transport import Service
 
     server = Service(home, lambda: None).server(SECRET)
     return server, server.start("127.0.0.1", [0])
 
 
 def _grpc_client(home: Home, port: int) -> Fetch:
-    from zc_serializer.space.transport import Peer
+    from zc_serializer.space.agent.transport import Peer
 
     peer = Peer(Owner(home.member, "127.0.0.1", port), SECRET)
     return lambda ranges, fd: peer.read(ranges, fd, 60)
@@ -51,7 +51,7 @@ def _flight_server(home: Home) -> tuple[Any, int]:
     import pyarrow as pa
     from pyarrow import flight
 
-    from zc_serializer.space.transport import Service
+    from zc_serializer.space.agent.transport import Service
 
     schema, service = pa.schema([("bytes", pa.uint8())]), Service(home, lambda: None)
 

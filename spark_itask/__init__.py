@@ -1,12 +1,22 @@
-"""Interruptible tasks (ITask) for PySpark."""
+"""Interruptible tasks (ITask) for PySpark. Each package imports only those below it here.
 
-from spark_itask.checking import check
-from spark_itask.data_partition import DataPartition
-from spark_itask.decorator import current_slice, interruptible
+cli, reporting  the spark-itask command, and report
+api             the decorator, ITask and MITask, check
+spark           the Spark adapter
+operators       Spark's own operators, as ITasks
+contracts       what each promise does with the slices' outputs
+spill           data partitions, buckets, sorted runs and their files
+runtime         the scale loop, the budget, monitor, partition manager and scheduler
+kernel          the per-record loops, in C (native) or in Python
+"""
+
+from spark_itask.api.checking import check
+from spark_itask.api.data_partition import DataPartition
+from spark_itask.api.decorator import current_slice, interruptible
+from spark_itask.api.model import ITask, MITask
 from spark_itask.errors import BrokenPromiseError, CannotFitError, SpillError
-from spark_itask.model import ITask, MITask
 from spark_itask.reporting import report
-from spark_itask.spark import stats
+from spark_itask.spark.driver import stats
 
 __all__ = [
     "BrokenPromiseError",

@@ -10,7 +10,7 @@ import pytest
 import spark_itask
 import zc_serializer
 from spark_itask.application import OPERATORS, ZC, application
-from spark_itask.counters import Stats
+from spark_itask.runtime.counters import Stats
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,7 +30,7 @@ def examples(page):
 @pytest.fixture(scope="module")
 def strings():
     """Every string in the source. An f-string's fields are left out."""
-    trees = ("spark_itask/**/*.py", "zc_serializer/**/*.py", "benchmarks/*.py", "_*.py")
+    trees = ("spark_itask/**/*.py", "zc_serializer/**/*.py", "benchmarks/*.py", "_*/*.py", "_*.py")
     files = (file for pattern in trees for file in ROOT.glob(pattern))
     nodes = (node for file in files for node in ast.walk(ast.parse(read(file))))
     return {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
@@ -61,7 +61,7 @@ def test_links(page):
 
 def test_the_settings_page_has_every_setting_and_no_other(strings):
     ours = r"spark\.(?:zc|itask)\.[\w.]*\w"
-    real = {text for text in strings if re.fullmatch(ours, text)} | {*spark_itask.settings.NAMES}
+    real = {text for text in strings if re.fullmatch(ours, text)} - {"spark.itask.evalType"}
     assert set(re.findall(ours, read("docs/settings.md"))) == real
 
 

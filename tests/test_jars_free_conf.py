@@ -12,10 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from spark_itask import settings
+from _spark_plugin import settings
 from tests.spark_itask.cli.command import spark_itask
-from zc_serializer.config import Config
-from zc_serializer.settings import warn_of_unknown
 
 ROOT = Path(__file__).parents[1]
 CONF = ROOT / "jars-free-conf"
@@ -47,8 +45,8 @@ def test_every_key_exists(name, sparks_keys):
     assert conf["spark.python.serializer"] == "zc_serializer.ZCSerializer"
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        Config.parse(conf)
-        warn_of_unknown(conf, settings.PREFIX, settings.NAMES)
+        settings.check(conf, "spark.zc.")
+        settings.check(conf, "spark.itask.")
     assert settings.Settings.read(conf).operators
     named = set(re.findall(r"\bspark\.[\w.]*\w", text))
     assert {key for key in named if not key.startswith(OURS)} <= sparks_keys

@@ -43,7 +43,13 @@ def test_the_wheel_is_whole_and_takes_no_other_name(dist):
         names = wheel.namelist()
         metadata = message_from_bytes(wheel.read(next(n for n in names if n.endswith("METADATA"))))
     tops = {name.split("/")[0] for name in names if ".dist-info" not in name}
-    assert tops == {"spark_itask", "zc_serializer", "_spark_itask_hook.py", "spark_itask.pth"}
+    assert tops == {
+        "spark_itask",
+        "zc_serializer",
+        "_spark_plugin",
+        "_spark_itask_hook.py",
+        "spark_itask.pth",
+    }
     for package in ("spark_itask", "zc_serializer"):
         assert any(name.startswith(f"{package}/_native.cpython") for name in names)
         for pattern in ("*.py", "*.pyi", "py.typed"):

@@ -1,26 +1,35 @@
 """Zero-change object transmission (ZCOT) for PySpark shuffles.
 
-Set `spark.python.serializer=zc_serializer.ZCSerializer`; no import is needed.
-"""
+Set `spark.python.serializer=zc_serializer.ZCSerializer`; no import is needed. A record passes
+through the packages in this order on its way out, and in reverse on its way in:
 
-from importlib import import_module
+spark    the Spark adapter
+shuffle  the writer, the reader and the handles between them
+image    objects to segments and back, with the C in native
+space    the exchange space: chunk files, and the processes that serve them
+"""
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from zc_serializer.counters import Stats
     from zc_serializer.serializer import ZCSerializer
-    from zc_serializer.spark import enable, stats
+    from zc_serializer.shuffle.counters import Stats
+    from zc_serializer.spark.driver import enable, stats
 
 __all__ = ["Stats", "ZCSerializer", "enable", "stats"]
 
+
 # Agents and daemons import this package too, and must not wait for PySpark.
-_HOMES = {"Stats": "counters", "ZCSerializer": "serializer", "enable": "spark", "stats": "spark"}
-
-
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    from zc_serializer.shuffle.counters import Stats
+
+    if name == "Stats":
+        return Stats
+    from zc_serializer.serializer import ZCSerializer
+    from zc_serializer.spark.driver import enable, stats
+
+    return {"ZCSerializer": ZCSerializer, "enable": enable, "stats": stats}[name]
 
 
 def __dir__() -> list[str]:

@@ -14,13 +14,13 @@ from tqdm import tqdm
 
 import spark_itask
 import zc_serializer
+from _spark_plugin.settings import spell
 from spark_itask.application import OPERATORS, ZC, application
 from spark_itask.cli import demo_jobs, jvm, text_files
 from spark_itask.cli.jvm import Outcome
 from spark_itask.cli.requirements import Refusal, require_spark
 from spark_itask.reporting.columns import columns
-from zc_serializer import extension
-from zc_serializer.settings import spell
+from zc_serializer.image import extension
 
 WORDS = 5_000_000
 CAP = {"spark.executor.pyspark.memory": "160m"}

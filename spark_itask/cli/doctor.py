@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import zc_serializer
+from _spark_plugin.version import VERSION
 from spark_itask.cli import jvm, probe
 from spark_itask.cli.requirements import Refusal, require_spark
-from zc_serializer.requirement import VERSION
 
 
 class Line(NamedTuple):
@@ -63,7 +63,7 @@ def _examine_into(outcome: "Future[dict[str, list[Line]]]") -> None:
 def _examine() -> dict[str, list[Line]]:
     import pyspark
 
-    from zc_serializer.spark import is_on
+    from zc_serializer.spark.driver import is_on
 
     conf = pyspark.SparkConf().set("spark.ui.showConsoleProgress", "false")
     check_master(conf.get("spark.master", ""))

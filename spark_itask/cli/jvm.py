@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from spark_itask.cli.requirements import Refusal
-from spark_itask.spark import start_jvm
+from spark_itask.spark.driver import start_jvm
 
 _CAUSE = re.compile(r"\b(\w*(?:Error|Exception))(?:: (.+)|$)", re.MULTILINE)
 # Their own causes are a bare errno and a bare EOFException.

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from _spark_plugin.settings import SettingError
+from _spark_plugin.version import VERSION
 from spark_itask.cli import bench, demo, doctor
 from spark_itask.cli.requirements import Refusal
-from zc_serializer.requirement import VERSION
-from zc_serializer.settings import SettingError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

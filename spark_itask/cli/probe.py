@@ -6,8 +6,8 @@ from operator import add
 from typing import Any
 
 import spark_itask
-from spark_itask.spark import Courier
-from zc_serializer.requirement import VERSION
+from _spark_plugin.version import VERSION
+from spark_itask.spark.driver import Courier
 
 Findings = dict[str, Any]
 _ROUNDS = 6
@@ -17,7 +17,7 @@ def examine_executors(sc: Any) -> tuple[list[Findings], int]:
     """What each executor that took a task said, and how many executors Spark has."""
     from pyspark import cloudpickle
 
-    from zc_serializer.spark import plan
+    from zc_serializer.spark.driver import plan
 
     found: dict[Any, Findings] = {}
     expected = 0
@@ -52,17 +52,19 @@ def _probe(version: str, cargo: bytes, wait: float) -> Callable[[int], tuple[Any
             "version": "",
         }
         try:
-            from zc_serializer.requirement import VERSION as installed
+            from _spark_plugin.version import VERSION as installed
 
             found["version"] = installed
             if installed == version:
-                from spark_itask import kernel, runtime
-                from zc_serializer import extension
-                from zc_serializer.space.diagnosis import diagnose
+                from spark_itask import kernel
+                from spark_itask.runtime import worker
+                from spark_itask.spark.executor import current_task
+                from zc_serializer.image import extension
+                from zc_serializer.space.worker.diagnosis import diagnose
 
                 _, plan = pickle.loads(cargo)
                 found["native"] = kernel.NATIVE and not extension.MISSING
-                found["limit"] = str(runtime.current_limit())
+                found["limit"] = str(worker.current_limit(current_task()))
                 found |= diagnose(plan, wait)
         except ImportError as error:
             found["import error"] = str(error)

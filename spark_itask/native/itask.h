@@ -1,4 +1,4 @@
-/* What the files of spark_itask._native share. spark_itask/portable.py is their specification. */
+/* What the files of spark_itask._native share. spark_itask/kernel/portable.py is their specification. */
 #ifndef SPARK_ITASK_H
 #define SPARK_ITASK_H
 

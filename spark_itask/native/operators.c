@@ -1,6 +1,8 @@
 /* What happens to records on their way into and out of the operators' tables. */
 #include "operators.h"
 
+#include "portable_hash.h"
+
 static PyObject *no_arguments, *zero, *name_data, *name_index, *name_maxindex;
 
 /* The interpreter does the unpacking, so that its errors are the usual ones. */
@@ -8,7 +10,7 @@ int unpack_any(PyObject *record, PyObject **key, PyObject **value)
 {
     static PyObject *as_pair;
     if (!as_pair) {
-        PyObject *portable = PyImport_ImportModule("spark_itask.operators.portable");
+        PyObject *portable = PyImport_ImportModule("spark_itask.kernel.portable_operators");
         as_pair = portable ? PyObject_GetAttrString(portable, "as_pair") : NULL;
         Py_XDECREF(portable);
     }
@@ -167,36 +169,14 @@ static PyObject *join(PyObject *module, PyObject *args)
     return stream_new(join_next, rows, NULL, left * KEEP_LEFT | right * KEEP_RIGHT);
 }
 
-/* PySpark's portable_hash. `function` is that, for the tuples that iterate in their own way. */
-static Py_hash_t spark_hash(PyObject *key, PyObject *function)
-{
-    if (!PyTuple_Check(key))
-        return key == Py_None ? 0 : PyObject_Hash(key);
-    if (Py_TYPE(key)->tp_iter != PyTuple_Type.tp_iter ||
-        Py_TYPE(key)->tp_as_sequence->sq_length != PyTuple_Type.tp_as_sequence->sq_length) {
-        PyObject *answer = PyObject_CallOneArg(function, key);
-        Py_hash_t hash = answer ? PyLong_AsSsize_t(answer) : -1;
-        Py_XDECREF(answer);
-        return hash;
-    }
-    if (Py_EnterRecursiveCall(" while hashing a key"))
-        return -1;
-    size_t mixed = 0x345678;
-    Py_hash_t item = 0;
-    for (Py_ssize_t i = 0; item != -1 && i < PyTuple_GET_SIZE(key); i++) {
-        item = spark_hash(PyTuple_GET_ITEM(key, i), function);
-        mixed = (mixed ^ (size_t)item) * 1000003 & PY_SSIZE_T_MAX;
-    }
-    Py_LeaveRecursiveCall();
-    return item == -1 ? -1 : (Py_hash_t)mixed ^ PyTuple_GET_SIZE(key);
-}
-
 static PyObject *reducer_of(PyObject *key, PyObject *function, int is_default, PyObject *count)
 {
     Py_ssize_t reducers = is_default ? PyLong_AsSsize_t(count) : 0;
     if (reducers > 0) {
-        Py_hash_t hash = spark_hash(key, function), rest = hash % reducers;
-        return hash == -1 ? NULL : PyLong_FromSsize_t(rest < 0 ? rest + reducers : rest);
+        Py_hash_t hash;
+        int status = portable_hash(key, &hash, 0);
+        if (status)
+            return status < 0 ? NULL : PyLong_FromSsize_t(modulo(hash, reducers));
     }
     PyObject *answer = reducers < 0 && PyErr_Occurred() ? NULL : PyObject_CallOneArg(function, key);
     PyObject *reducer = answer ? PyNumber_Remainder(answer, count) : NULL;

@@ -1,4 +1,4 @@
-/* The operators' per-record loops. spark_itask/operators/portable.py is their specification. */
+/* The operators' per-record loops. spark_itask/kernel/portable_operators.py is their specification. */
 #ifndef SPARK_ITASK_OPERATORS_H
 #define SPARK_ITASK_OPERATORS_H
 

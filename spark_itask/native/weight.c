@@ -1,4 +1,4 @@
-/* Estimates the memory of a record in bounded time. spark_itask/weights.py is the specification. */
+/* Estimates the memory of a record in bounded time. spark_itask/kernel/weights.py is the specification. */
 #include "itask.h"
 
 enum { BUDGET = 2048, SHARE = 16, SHALLOW = 4, DEEPEST = 64 };

@@ -4,5 +4,6 @@
                   |                        |-> REDUCE: buckets or sorted runs on disk, merged later
                   |-> REDUCE: what it has goes into the shuffle early
 
-`patch` builds the RDDs on the driver. The other modules run in workers, and without Spark.
+combining, grouping and sorting are the operators, and running has their scale loops. stored_values
+keeps a large group on disk, and batching writes the shuffle when the serializer is off.
 """

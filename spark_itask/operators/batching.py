@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from spark_itask.operators.loops import scatter
+from spark_itask.kernel.operators import scatter
 
 Dumps = Callable[[list[Any]], bytes]
 FRAME = 256 << 10
@@ -12,7 +12,12 @@ _REDUCER = struct.Struct("!q")
 
 
 def keyed_frames(
-    dumps: Dumps, place: Callable[[Any], Any], is_default: bool, reducers: int, pairs: Iterable[Any]
+    dumps: Dumps,
+    place: Callable[[Any], Any],
+    is_default: bool,
+    reducers: int,
+    index: int,
+    pairs: Iterable[Any],
 ) -> Iterator[bytes]:
     """A reducer's number, then a batch for it, and so on: for when the serializer is off."""
     source, most = iter(pairs), min(max(reducers * FRAME // 8, 2 << 20), 16 << 20)

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from _spark_plugin import collector
+from spark_itask.contracts.merging import MergeTable
 from spark_itask.errors import brief
-from spark_itask.merging import MergeTable
-from spark_itask.operators.loops import Combiner
-from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs, holding
-from spark_itask.scale_loop import ScaleLoop
+from spark_itask.kernel.operators import Combiner
+from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs
+from spark_itask.runtime.scale_loop import ScaleLoop
+from spark_itask.runtime.task import Task
 
 
 @dataclass(frozen=True)
@@ -27,16 +29,16 @@ class Aggregator:
         return Aggregator(self.name, None, self.merge_combiners, self.merge_combiners, self.guard)
 
 
-def combine_early(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
+def combine_early(task: Task, aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
     """Before a shuffle. A key may come out once for each slice."""
-    with MapSideLoop(aggregator.name) as loop:
+    with MapSideLoop(aggregator.name, task) as loop:
         for piece in loop.slices(records):
             yield _filled(loop, aggregator, piece).pairs()
 
 
-def combine(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
+def combine(task: Task, aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
     """One pair a key, in order of first appearance."""
-    with OperatorLoop(aggregator.name) as loop:
+    with OperatorLoop(aggregator.name, task) as loop:
         merge = aggregator.merge_combiners
         spilled = MergeTable(loop, _first if merge is None else aggregator.guard(merge))
         for piece in loop.slices(records):
@@ -44,22 +46,21 @@ def combine(aggregator: Aggregator, records: Iterable[Any]) -> Outputs:
             if loop.is_only_call():
                 yield table.pairs()
                 return
-            loop.subject = partial(_first, _name_suspect(loop, table), None)
-            spilled.spill(table.pairs())
+            with loop.budget.naming(partial(_first, _name_suspect(loop, table), None)):
+                spilled.spill(table.pairs())
         yield spilled.merged()
 
 
 def _filled(loop: ScaleLoop, aggregator: Aggregator, piece: Iterable[Any]) -> Combiner:
     table = Combiner(aggregator.create, aggregator.merge_value)
-    loop.subject = partial(_name_suspect, loop, table)
-    with holding(loop):
+    with loop.budget.naming(partial(_name_suspect, loop, table)), collector.young_only():
         aggregator.guard(table.fill)(piece)
     return table
 
 
 def _name_suspect(loop: ScaleLoop, table: Combiner) -> str | None:
     """None leaves the blame with the record that was being read."""
-    keys = table.suspect(loop.room // 8)
+    keys = table.suspect(loop.budget.room // 8)
     return f"the combined value of the key {brief(keys[0])}" if keys else None
 
 

@@ -7,16 +7,18 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
+from _spark_plugin import collector
 from spark_itask import kernel
-from spark_itask.buckets import Bucket, Buckets, by_hash
-from spark_itask.ledger import Rank
-from spark_itask.operators.loops import Grouper, join, results, tag
-from spark_itask.operators.portable import Pair, Row
-from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs, holding
+from spark_itask.kernel.operators import Grouper, join, results, tag
+from spark_itask.kernel.portable_operators import Pair, Row
+from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs
 from spark_itask.operators.stored_values import StoredValues, has_stretches, store
-from spark_itask.scale_loop import ScaleLoop
-from spark_itask.sorted_runs import SortedRuns, by_key
-from spark_itask.spill_file import BATCH, SpillFile
+from spark_itask.runtime.scale_loop import ScaleLoop
+from spark_itask.runtime.task import Task
+from spark_itask.spill.buckets import Bucket, Buckets, by_hash
+from spark_itask.spill.merge_by_key import merge_by_key
+from spark_itask.spill.sorted_runs import SortedRuns
+from spark_itask.spill.spill_file import BATCH, SpillFile
 
 PROBE = 1 << 14
 """The records that show whether grouping before the shuffle pays."""
@@ -27,27 +29,27 @@ _PLAIN = (str, int, float, bytes, bool, type(None))
 class Grouping:
     name: str
     sides: int
-    product: str
-    """What is made of the rows: "results" or "join". By name, as an executor may lack the C."""
+    joins: bool
+    """Whether the rows become a join's product. Not a function, as an executor may lack the C."""
     options: tuple[Any, ...]
     default_placement: bool = True
     """False for a user's partitionFunc, which stock calls once a key and may be slow."""
 
     def finish(self, rows: Iterator[Row]) -> Iterator[Pair]:
-        return (join if self.product == "join" else results)(rows, *self.options)
+        return (join if self.joins else results)(rows, *self.options)
 
 
 def label(grouping: Grouping, side: int, records: Iterable[Any]) -> Iterator[Pair]:
     return tag(iter(records), side, grouping.name != "groupByKey")
 
 
-def group_early(grouping: Grouping, side: int, records: Iterable[Any]) -> Outputs:
+def group_early(task: Task, grouping: Grouping, side: int, records: Iterable[Any]) -> Outputs:
     """Before a shuffle: sends a key once for many values, unless keys hardly ever repeat."""
     pieces = label(grouping, side, records)
-    with MapSideLoop(grouping.name) as loop:
+    with MapSideLoop(grouping.name, task) as loop:
         for piece in loop.slices(pieces):
             table = Grouper(grouping.sides)
-            with holding(loop):
+            with collector.young_only():
                 table.fill(islice(piece, PROBE))
                 streams = (
                     len(table) > PROBE * 15 // 16
@@ -81,13 +83,13 @@ def _pieces(rows: Iterator[Row], side: int) -> Iterator[Pair]:
                 yield key, (side, *batch)
 
 
-def group(grouping: Grouping, pieces: Iterable[Pair]) -> Outputs:
+def group(task: Task, grouping: Grouping, pieces: Iterable[Pair]) -> Outputs:
     """Keys in order of first appearance, and the values of each in the order that they came."""
-    with OperatorLoop(grouping.name) as loop:
+    with OperatorLoop(grouping.name, task) as loop:
         spilled = _SpilledGroups(loop, grouping.sides)
         for piece in loop.slices(pieces):
             table = Grouper(grouping.sides)
-            with holding(loop):
+            with collector.young_only():
                 table.fill(piece)
             if loop.is_only_call():
                 yield grouping.finish(table.rows())
@@ -102,7 +104,7 @@ class _SpilledGroups:
     def __init__(self, loop: ScaleLoop, sides: int) -> None:
         self._loop, self._sides = loop, sides
         self._buckets = Buckets(loop, by_hash(None))
-        self._file = SpillFile(loop)
+        self._file = SpillFile.of(loop)
         self._stored = False
 
     def add(self, table: Grouper) -> None:
@@ -110,31 +112,24 @@ class _SpilledGroups:
 
     def rows(self) -> Iterator[Row]:
         loop = self._loop
-        loop.rank = Rank.MERGER
-        runs = SortedRuns(loop, by_key(itemgetter(0)))
-        waiting = self._buckets.finish()
-        while waiting:
-            loop.admit()
-            bucket = waiting.pop()
-            if not self._gather(bucket, runs):
-                waiting += self._buckets.split(bucket, loop.room // 4)
-        rows = map(itemgetter(1), runs.merged())
+        merged = merge_by_key(loop, self._buckets, self._gather, lambda _: loop.budget.room // 4)
+        rows = map(itemgetter(1), merged)
         return self._with_stored_values(rows) if self._stored else rows
 
     def _gather(self, bucket: Bucket, runs: SortedRuns) -> bool:
         """Adds the bucket's rows as a run by first position, unless it has to be split."""
         loop = self._loop
-        if bucket.divisible and bucket.weight > loop.room:
+        if bucket.divisible and bucket.weight > loop.budget.room:
             return False
         table, firsts = Grouper(self._sides), bytearray()
         for rows, positions in bucket.batches:
             firsts += table.refill(rows, positions)
-            if loop.pressed():
+            if loop.budget.pressed():
                 if bucket.divisible:
                     return False
                 rows, table = list(self._light_rows(table)), Grouper(self._sides)
                 table.refill(rows, b"")
-                loop.admit()
+                loop.budget.admit()
         runs.add(zip(memoryview(firsts).cast("q"), self._light_rows(table), strict=True))
         return True
 

@@ -5,20 +5,24 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from spark_itask.operators.loops import release, sort_plain
-from spark_itask.operators.running import OperatorLoop, Outputs, holding
-from spark_itask.sorted_runs import SortedRuns, by_key
+from _spark_plugin import collector
+from spark_itask.kernel.operators import release, sort_plain
+from spark_itask.operators.running import OperatorLoop, Outputs
+from spark_itask.runtime.task import Task
+from spark_itask.spill.sorted_runs import SortedRuns, by_key
 
 KeyFunction = Callable[[Any], Any] | None
 
 
-def sort(name: str, keyfunc: KeyFunction, reverse: bool, records: Iterable[Any]) -> Outputs:
+def sort(
+    task: Task, name: str, keyfunc: KeyFunction, reverse: bool, records: Iterable[Any]
+) -> Outputs:
     """Stable, wherever the interrupts fall."""
     rank: Callable[[Any], Any] = itemgetter(0) if keyfunc is None else lambda pair: keyfunc(pair[0])
-    with OperatorLoop(name) as loop:
+    with OperatorLoop(name, task) as loop:
         runs = SortedRuns(loop, by_key(rank, reverse))
         for piece in loop.slices(records):
-            with holding(loop):
+            with collector.young_only():
                 run = _sorted(piece, keyfunc, reverse)
             if loop.is_only_call():
                 yield release(run)

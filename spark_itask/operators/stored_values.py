@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from spark_itask import kernel
-from spark_itask.spill_file import SpillFile
+from spark_itask.spill.spill_file import SpillFile
 
 
 class Stretch(NamedTuple):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import zc_serializer
-from spark_itask import spark
-from spark_itask.counters import Stats
+from spark_itask.runtime.counters import Stats
+from spark_itask.spark import driver
 
 if TYPE_CHECKING:
     from spark_itask.reporting.sections import Section
@@ -52,8 +52,8 @@ class Report:
 
 def report(sc: Any) -> Report:
     """Memory, interrupts, routes and fallbacks so far. Takes a SparkContext or a SparkSession."""
-    from zc_serializer.spark import is_on
+    from zc_serializer.spark.driver import is_on
 
-    itasks = spark.stats(sc)
+    itasks = driver.stats(sc)
     sc = getattr(sc, "sparkContext", sc)
     return Report(sc.appName, itasks, zc_serializer.stats(sc) if is_on(sc) else None)

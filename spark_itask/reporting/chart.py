@@ -6,9 +6,9 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
-from spark_itask.counters import Sample
+from _spark_plugin.settings import spell
 from spark_itask.reporting.sections import printable
-from zc_serializer.settings import spell
+from spark_itask.runtime.counters import Sample
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = 70, 34, 660, 190
 _MEMORY, _LIMIT, _INTERRUPT = "#1f6fb4", "#c62828", "#e08a00"

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import zc_serializer
-from spark_itask.counters import Sample, Stats
-from spark_itask.reporting.advice import advise
-from zc_serializer.settings import spell
+from _spark_plugin.settings import spell
+from spark_itask.reporting.advice import ADVICE
+from spark_itask.runtime.counters import Sample, Stats
+from zc_serializer.fallback import Code
 
 _CAUSE = "interrupts by "
 
@@ -92,7 +93,10 @@ def _shuffles(stats: "zc_serializer.Stats | None") -> list[Section]:
     }
     notes = [f"{spell(amount)} {what}." for what, amount in savings.items() if amount]
     advice = [
-        (f"{records:,} records: " * bool(records) + printable(reason), advise(reason))
+        (
+            f"{records:,} records: " * bool(records) + printable(reason),
+            ADVICE[stats.fallback_codes.get(reason, Code.OTHER)],
+        )
         for reason, records in sorted(stats.fallbacks.items(), key=lambda entry: -entry[1])
     ]
     if stats.reduced_values:

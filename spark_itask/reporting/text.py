@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from spark_itask.counters import Sample
+from _spark_plugin.settings import spell
 from spark_itask.reporting import chart
 from spark_itask.reporting.columns import columns
 from spark_itask.reporting.sections import Section
-from zc_serializer.settings import spell
+from spark_itask.runtime.counters import Sample
 
 _WIDTH, _HEIGHT = 60, 6
 

@@ -9,8 +9,8 @@ import traceback
 import cloudpickle
 import psutil
 
-from spark_itask.settings import Settings
-from spark_itask.task import Task, simulate
+from _spark_plugin.settings import Settings
+from spark_itask.runtime.task import Task, simulate
 
 MB = 1 << 20
 

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from spark_itask import portable
-from spark_itask.operators import portable as portable_operators
+from spark_itask.kernel import portable
+from spark_itask.kernel import portable_operators as portable_operators
 from tests.spark_itask.starving import FROM_THEN_ON, allocations, starved
 
 native = pytest.importorskip("spark_itask._native")

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from _spark_plugin.settings import Settings
 from spark_itask import BrokenPromiseError, current_slice, interruptible
-from spark_itask.settings import Settings
-from spark_itask.task import Task, simulate
+from spark_itask.runtime.task import Task, simulate
 from tests.spark_itask.forcing import MB, cut_at, in_child
 
 KEYS = st.sampled_from([None, 0, 1, 1.0, True, -1, -2, "a", "é", (1, "a"), b"a", 2**70, 2.5])

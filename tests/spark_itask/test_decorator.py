@@ -15,10 +15,11 @@ from operator import add
 import cloudpickle
 import pytest
 
+from _spark_plugin.settings import Settings
 from spark_itask import DataPartition, current_slice, interruptible
-from spark_itask.scale_loop import ScaleLoop
-from spark_itask.settings import Settings
-from spark_itask.task import Task, simulate
+from spark_itask.runtime.budget import MemoryBudget
+from spark_itask.runtime.scale_loop import ScaleLoop
+from spark_itask.runtime.task import Task, simulate
 from tests.spark_itask.forcing import cut_at
 
 
@@ -258,10 +259,10 @@ def test_threads_do_not_share_a_slice():
 
 
 def test_a_thread_that_reads_the_input_spills_nothing_that_another_is_filling():
-    with simulate(Task()) as task, ScaleLoop("filling") as loop, ThreadPool(1) as pool:
+    with simulate(Task()) as task, ScaleLoop("filling", task) as loop, ThreadPool(1) as pool:
         partition = DataPartition(range(10))
-        assert pool.apply(loop.runtime.manager.reduce) == 0 == task.tally.freeze().spills
-        assert loop.runtime.manager.reduce() >= partition.weight
+        assert pool.apply(loop.budget.worker.manager.reduce) == 0 == task.tally.freeze().spills
+        assert loop.budget.worker.manager.reduce() >= partition.weight
 
 
 def test_replay_does_not_abort_a_pools_thread(monkeypatch):
@@ -271,8 +272,8 @@ def test_replay_does_not_abort_a_pools_thread(monkeypatch):
             results = pool.imap(abs, numbers)
             return list(iter(functools.partial(results.next, 10), None))
 
-    monkeypatch.setattr(ScaleLoop, "growth", 1 << 50)
-    monkeypatch.setattr(ScaleLoop, "pressed", lambda _: threading.current_thread().daemon)
+    monkeypatch.setattr(MemoryBudget, "growth", 1 << 50)
+    monkeypatch.setattr(MemoryBudget, "pressed", lambda _: threading.current_thread().daemon)
     assert cut_at([9], pooled, range(9))[0] == list(range(9))
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from spark_itask.family import family_memory
+from spark_itask.runtime.daemon_memory import family_memory
 
 DAEMON = os.getppid()
 

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spark_itask import BrokenPromiseError, DataPartition, current_slice, frames, interruptible
-from spark_itask.settings import Settings
-from spark_itask.task import Task, simulate
+from _spark_plugin.settings import Settings
+from spark_itask import BrokenPromiseError, DataPartition, current_slice, interruptible
+from spark_itask.contracts import frames
+from spark_itask.runtime.task import Task, simulate
 from tests.spark_itask.forcing import MB, cut_at
 
 SCHEMA = pa.schema({"k": pa.int64(), "name": pa.string(), "row": pa.int64()})
@@ -134,7 +135,7 @@ def test_nested_keys_and_nan_are_keys_too():
 def test_a_spill_changes_no_column():
     plain = pd.DataFrame({"n": [1, 2], "f": [float("nan"), 1], "t": pd.to_datetime([0, None])})
     odd = pd.DataFrame({"mixed": pd.Series([1, None], dtype=object), "lists": [[1], [2, 3]]})
-    assert frames.reduce(plain) is not NotImplemented
+    assert frames.Batches("f").reduce(plain) is not NotImplemented
     partition = DataPartition([plain, odd])
     partition.serialize()
     for original, back in zip([plain, odd], partition, strict=True):
@@ -180,7 +181,7 @@ def test_a_merge_does_not_round_integers_beside_a_batch_with_a_null():
 def test_one_frame_may_be_in_several_runs(kind, monkeypatch):
     monkeypatch.setattr(frames, "RUN_ROWS", 3)
     same = batch(kind, [(1, "a", 0), (1, "a", 1)])
-    merged = frames.selectors([], [], ["k"], False)[2].merger((iter([same]), iter([same])))
+    merged = frames.Batches("f").order("k", False).merger((iter([same]), iter([same])))
     assert rows_of(merged) == rows_of([same, same])
 
 

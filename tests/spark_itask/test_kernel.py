@@ -17,7 +17,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_itask import kernel, portable
+from spark_itask import kernel
+from spark_itask.kernel import portable
 from tests.spark_itask.starving import starved
 
 native = pytest.importorskip("spark_itask._native")

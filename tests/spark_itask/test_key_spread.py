@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from spark_itask import portable
+from spark_itask.kernel import portable
 
 native = pytest.importorskip("spark_itask._native")
 

@@ -4,14 +4,15 @@ from itertools import cycle, pairwise, repeat
 
 import pytest
 
-from spark_itask import interruptible, kernel, limits
-from spark_itask.ceiling import Ceiling
-from spark_itask.monitor import Signal, signal_for
-from spark_itask.runtime import current_limit
-from spark_itask.settings import Settings
-from spark_itask.slow_start import Footprint, SlowStart
+from _spark_plugin.settings import SettingError, Settings
+from spark_itask import interruptible, kernel
+from spark_itask.runtime import limits
+from spark_itask.runtime.ceiling import Ceiling
+from spark_itask.runtime.monitor import Signal, signal_for
+from spark_itask.runtime.slow_start import Footprint, SlowStart
+from spark_itask.runtime.worker import current_limit
+from spark_itask.spark.executor import current_task
 from tests.spark_itask.forcing import MB, in_child
-from zc_serializer.settings import SettingError
 
 V2 = "30 20 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n"
 V1 = (
@@ -91,9 +92,18 @@ def test_the_tightest_limit_wins(monkeypatch, setting, overhead, spare, expected
 
 
 def test_a_worker_finds_its_limit():
-    assert in_child(current_limit, spare=50 * MB)[0].source == limits.ADDRESS_SPACE
-    assert in_child(current_limit, settings=Settings(90 * MB))[0].bytes == 90 * MB
-    assert in_child(current_limit)[0].source in (limits.FREE_MEMORY, limits.CONTAINER)
+    assert (
+        in_child(lambda: current_limit(current_task()), spare=50 * MB)[0].source
+        == limits.ADDRESS_SPACE
+    )
+    assert (
+        in_child(lambda: current_limit(current_task()), settings=Settings(90 * MB))[0].bytes
+        == 90 * MB
+    )
+    assert in_child(lambda: current_limit(current_task()))[0].source in (
+        limits.FREE_MEMORY,
+        limits.CONTAINER,
+    )
 
 
 def test_settings_as_people_type_them():

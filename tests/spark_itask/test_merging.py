@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_itask import CannotFitError, interruptible, kernel
-from spark_itask.merging import MergeTable
-from spark_itask.runtime import runtime
-from spark_itask.scale_loop import ScaleLoop
+from spark_itask.contracts.merging import MergeTable
+from spark_itask.runtime.scale_loop import ScaleLoop
+from spark_itask.runtime.task import Task
+from spark_itask.runtime.worker import current_worker
 from tests.spark_itask.forcing import MB, cut_at, in_child
 
 pytestmark = pytest.mark.skipif(not kernel.NATIVE, reason="only the C packs")
@@ -43,10 +44,10 @@ def merged(monkeypatch):
     counted("_merge_in_dict")
 
     def run(pairs, merge=add):
-        with ScaleLoop("merge") as loop:
+        with ScaleLoop("merge", Task()) as loop:
             loop.count = lambda counter, amount=1: ways.update([counter])
-            loop.admit = loop.pressed = lambda: False
-            loop.room = MB
+            loop.budget.admit = loop.budget.pressed = lambda: False
+            loop.budget.room = MB
             table = MergeTable(loop, merge)
             table.spill(pairs)
             return list(table.merged()), ways
@@ -107,9 +108,9 @@ def test_a_memory_error_in_spilling_other_data_is_not_swallowed(merged):
 
     def merge(old, new):
         if not next(calls):
-            runtime().manager.grew(other, 0)
+            current_worker().manager.grew(other, 0)
             other.held = 1 << 40
-            runtime().manager.allowance = 0
+            current_worker().manager.max_held = 0
         return old + new
 
     with pytest.raises(CannotFitError) as error:

@@ -15,15 +15,15 @@ from pathlib import Path
 import pytest
 
 import spark_itask
+from _spark_plugin.settings import PluginWarning, SettingError
 from benchmarks.itask import digest, workers_peak
 from benchmarks.programs import PROGRAMS
 from spark_itask import ITask, check, current_slice, interruptible, stats
 from spark_itask.application import application
-from spark_itask.ledger import Ledger, Row, State
-from spark_itask.limits import ADDRESS_SPACE
+from spark_itask.runtime.ledger import Ledger, Row, State
+from spark_itask.runtime.limits import ADDRESS_SPACE
 from tests.spark_itask.forcing import MB
 from tests.waiting import eventually
-from zc_serializer.settings import PluginWarning, SettingError
 
 pytestmark = pytest.mark.spark
 ROOT = Path(__file__).parents[2]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spark_itask.overhead import overhead_allowance
+from spark_itask.spark.overhead import overhead_allowance
 
 pyspark = pytest.importorskip("pyspark")
 

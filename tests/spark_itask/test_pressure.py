@@ -10,11 +10,13 @@ from operator import add, itemgetter
 import pytest
 from pyspark.resultiterable import ResultIterable
 
+from _spark_plugin.settings import Settings
 from benchmarks.itask import digest
 from benchmarks.programs import PROGRAMS
-from spark_itask import CannotFitError, interruptible, kernel, monitor
-from spark_itask.operators import combining, grouping, running, sorting
-from spark_itask.settings import Settings
+from spark_itask import CannotFitError, interruptible, kernel
+from spark_itask.operators import combining, grouping, sorting
+from spark_itask.runtime import monitor
+from spark_itask.spark.stages import run
 from tests.spark_itask.forcing import MB, in_child
 
 SPARE = 48 * MB
@@ -45,7 +47,7 @@ def test_the_papers_programs(name):
 
 OPERATORS = {
     "combine": (combining.combine, combining.Aggregator("x", None, add, add, lambda f: f)),
-    "group": (grouping.group, grouping.Grouping("x", 1, "results", (ResultIterable, False))),
+    "group": (grouping.group, grouping.Grouping("x", 1, False, (ResultIterable, False))),
     "sort": (sorting.sort, "x", None, False),
 }
 
@@ -54,7 +56,7 @@ OPERATORS = {
 def test_an_operators_slices_do_not_creep_up_to_the_limit(name):
     def job():
         pairs = ((f"key{i}", (0, [i])) for i in range(1_500_000))
-        return sum(1 for _ in running.run(*OPERATORS[name], pairs))
+        return sum(1 for _ in run(*OPERATORS[name], pairs))
 
     count, stats = in_child(job, 24 * MB)
     assert (count, stats.interrupts > 20) == (1_500_000, True)

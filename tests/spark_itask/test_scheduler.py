@@ -7,11 +7,12 @@ from operator import itemgetter
 import psutil
 import pytest
 
-from spark_itask import interruptible, scheduler
-from spark_itask.ledger import Ledger, Rank, Row, State
-from spark_itask.scheduler import STALL, decide
-from spark_itask.settings import Settings
-from spark_itask.task import Task, simulate
+from _spark_plugin.settings import Settings
+from spark_itask import interruptible
+from spark_itask.runtime import scheduler
+from spark_itask.runtime.ledger import Ledger, Rank, Row, State
+from spark_itask.runtime.scheduler import STALL, decide
+from spark_itask.runtime.task import Task, simulate
 from tests.spark_itask.forcing import MB, finish, start
 from tests.waiting import eventually
 
@@ -34,12 +35,12 @@ def running(rows, budget):
 
 def test_running_tasks_share_what_idle_workers_leave():
     others = [row(2), row(3, State.IDLE, resident=80, base=80)]
-    assert decide(row(1), others, 300, NOW).headroom == 100
+    assert decide(row(1), others, 300, NOW).available == 100
 
 
 def test_a_newcomer_waits_until_a_claim_has_shrunk():
-    assert not decide(row(2), [row(1, claim=285)], 300, NOW).run
-    assert decide(row(2), [row(1, claim=150)], 300, NOW).headroom == 140
+    assert not decide(row(2), [row(1, reserved=285)], 300, NOW).run
+    assert decide(row(2), [row(1, reserved=150)], 300, NOW).available == 140
 
 
 def test_the_youngest_are_parked_first_and_mergers_last():
@@ -94,7 +95,7 @@ def hog(tmp_path):
     ledger = Ledger(str(tmp_path))
 
     def publish(own=None):
-        busy = Row(0, State.RUNNING, claim=120 * MB, need=100 * MB, progressed=float("inf"))
+        busy = Row(0, State.RUNNING, reserved=120 * MB, need=100 * MB, progressed=float("inf"))
         with ledger.exchange(own or busy) as others:
             return others
 
@@ -135,7 +136,7 @@ def test_worker_killed_with_spills_open_gives_back_its_share_and_its_files(tmp_p
         link for link in os.scandir(f"/proc/{victim.pid}/fd") if "deleted" in os.readlink(link)
     ]
     assert any(str(tmp_path) in os.readlink(link) for link in spills)
-    assert hog(Row())[0].claim > psutil.Process(victim.pid).memory_info().rss // 2
+    assert hog(Row())[0].reserved > psutil.Process(victim.pid).memory_info().rss // 2
     victim.kill()
     victim.join()
     assert hog(Row()) == []

@@ -17,13 +17,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_itask import DataPartition, SpillError, interruptible, kernel
-from spark_itask.counters import TIMELINE_LENGTH, Sample, Tally
-from spark_itask.merging import MergeTable
-from spark_itask.partition_manager import PartitionManager
-from spark_itask.scale_loop import ScaleLoop
-from spark_itask.sorted_runs import SortedRuns, by_key
-from spark_itask.spill_file import SpillFile
-from spark_itask.task import Task, simulate
+from spark_itask.contracts.merging import MergeTable
+from spark_itask.runtime.counters import TIMELINE_LENGTH, Sample, Tally
+from spark_itask.runtime.partition_manager import PartitionManager
+from spark_itask.runtime.record_format import RecordFormat
+from spark_itask.runtime.scale_loop import ScaleLoop
+from spark_itask.runtime.task import Task, simulate
+from spark_itask.spill.sorted_runs import SortedRuns, by_key
+from spark_itask.spill.spill_file import SpillFile
 from tests.spark_itask.forcing import MB, cut_at, in_child
 from tests.spark_itask.starving import starved
 
@@ -109,7 +110,7 @@ def test_a_spill_that_runs_out_of_memory_neither_loses_nor_repeats_a_record(wait
     """The error may surface in a function that catches it, or in a call that is then replayed."""
     pairs, failed = [(i, "x" * 9000) for i in range(12)], 0
     for nth in range(150):
-        with contextlib.suppress(MemoryError), ScaleLoop("spill") as loop:
+        with contextlib.suppress(MemoryError), ScaleLoop("spill", Task()) as loop:
             holder, read = waiting(loop, pairs)
             failed += isinstance(starved(nth, holder.serialize), MemoryError)
             assert list(read()) == pairs, nth
@@ -131,7 +132,7 @@ def test_a_missing_directory_is_named(tmp_path):
 
 
 def test_any_damaged_byte_and_any_truncation_is_an_error(directory):
-    file = SpillFile()
+    file = SpillFile("test", Task(directories=(str(directory),)), RecordFormat())
     place = file.write([1, "two", 3.0], 0, positions=b"12345678")
     intact = os.pread(file._descriptor, place[1], 0)
     for at in range(len(intact)):
@@ -199,7 +200,7 @@ class Waiting:
 
 def test_the_manager_spills_the_largest_first_and_leaves_room_to_grow():
     manager, partitions = PartitionManager(), [Waiting(held) for held in (10, 60, 20, 15)]
-    manager.allowance = 100
+    manager.max_held = 100
     for partition in partitions:
         manager.grew(partition, partition.held)
     assert [partition.held for partition in partitions] == [10, 0, 20, 15]
@@ -223,10 +224,10 @@ def test_the_timeline_is_bounded_and_keeps_the_peak():
 )
 def test_a_pass_takes_as_many_runs_as_it_has_room_to_read(last, one_pass):
     passes = []
-    with ScaleLoop("sort") as loop:
+    with ScaleLoop("sort", Task()) as loop:
         loop.count = lambda counter, amount=1: passes.append(counter)
-        loop.begin_merging = lambda: None
-        loop.room, loop.runtime.manager.allowance = 4 << 20, 0
+        loop.budget.begin_merging = lambda: None
+        loop.budget.room, loop.budget.worker.manager.max_held = 4 << 20, 0
         runs = SortedRuns(loop, by_key(itemgetter(0)))
         rows = [
             [(i // 2, run, None) for i in range(200)] + [(999, run, last)] for run in range(200)

@@ -16,8 +16,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from spark_itask import kernel, portable, weights
-from spark_itask.operators import loops
+from spark_itask import kernel
+from spark_itask.kernel import operators, portable, weights
 from spark_itask.operators.stored_values import StoredValues, Stretch
 
 both = pytest.mark.parametrize("weigh", [kernel.weigh, weights.weigh], ids=["chosen", "portable"])
@@ -213,13 +213,13 @@ def test_an_error_during_a_weighing_reaches_the_caller(error):
         raise error
 
     kernel.weigh_by(Part, fail)
-    pairs, combiner, grouper = [(1, [Part()])], loops.Combiner(None, None), loops.Grouper(1)
+    pairs, combiner, grouper = [(1, [Part()])], operators.Combiner(None, None), operators.Grouper(1)
     combiner.fill(iter(pairs))
-    grouper.fill(loops.tag(iter(pairs), 0, False))
+    grouper.fill(operators.tag(iter(pairs), 0, False))
     calls = [
         partial(combiner.suspect, 0),
         partial(next, grouper.rows(max, 1)),
-        partial(loops.scatter, iter(pairs), hash, False, 1, 1),
+        partial(operators.scatter, iter(pairs), hash, False, 1, 1),
     ]
     pending = []
     for own in kernel, portable:

@@ -21,7 +21,7 @@ from types import CodeType, FunctionType
 
 import pytest
 
-from zc_serializer import extension, segments
+from zc_serializer.image import extension, segments
 
 from .values import Colour, Pair, Plain, Reducing, Slotted, Stateful, describe
 from .wire import Wire
@@ -127,7 +127,7 @@ def keep_nested_code_alive():
 def fail_in_turn(side, routes, sample, lengths):
     import failing_allocator
 
-    from zc_serializer import classes as kinds
+    from zc_serializer.image import classes as kinds
 
     assert not extension.MISSING
     kinds._BY_NAME[f"{__name__}.Mapped"] = kinds.BUFFERED

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
-from zc_serializer import decoder, extension, handle, header, segments
 from zc_serializer.errors import DamagedError
-from zc_serializer.space import ChunkLost
+from zc_serializer.image import decoder, extension, header, segments
+from zc_serializer.shuffle import handle
+from zc_serializer.space.worker.reader import ChunkLost
 
 from .values import Pair, describe, immutables
 from .wire import Wire, without_extension

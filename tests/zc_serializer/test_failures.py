@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from zc_serializer import shuffle_reader
+from zc_serializer.shuffle import reader
 
 from .wire import ROUTES, Wire
 
@@ -71,9 +71,9 @@ def test_a_reader_that_has_failed_keeps_failing(route, where, bad):
 
 
 def test_a_loop_that_skips_every_error_comes_to_an_end(monkeypatch):
-    monkeypatch.setattr(shuffle_reader, "_REFUSALS_MOST", 5)
+    monkeypatch.setattr(reader, "_REFUSALS_MOST", 5)
     wire = Wire().send([(0, Unreadable())])
-    with wire.reading() as records, pytest.raises(shuffle_reader.ReadAbandoned):
+    with wire.reading() as records, pytest.raises(reader.ReadAbandoned):
         for _ in itertools.repeat(None, 10):
             with suppress(Exception):
                 next(records)

@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 
-from zc_serializer import extension, segments
+from zc_serializer.image import extension, segments
 
 from .wire import Wire
 

@@ -14,7 +14,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from zc_serializer import segments
+from zc_serializer.image import segments
 
 from .values import as_stock_gives, describe, immutables, values
 from .wire import NATIVE_ROUTES, Wire, cross
@@ -164,7 +164,6 @@ def test_a_filter_that_keeps_little_pins_a_bounded_amount(route, monkeypatch):
 
 
 @forms
-@pytest.mark.skipif(os.environ.get("PYTHONMALLOC") == "malloc", reason="then it is bounded")
 def test_keeping_everything_is_not_bounded(route, monkeypatch):
     waste = segments.pinned().bytes - segments.pinned().bytes_in_use
     monkeypatch.setattr(segments, "allowance", lambda: waste + (1 << 20))

@@ -8,7 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from zc_serializer import extension, segments, shuffle_writer
+from zc_serializer.image import extension, segments
+from zc_serializer.shuffle import writer
 
 from .values import Plain, as_stock_gives
 from .wire import NATIVE_ROUTES, ROUTES, Wire, cross
@@ -228,6 +229,6 @@ def test_the_writer_lets_go_of_large_values_inside_shared_tuples(monkeypatch):
 
 
 def test_a_segment_whose_blobs_were_announced_earlier_still_names_its_chunks(monkeypatch):
-    monkeypatch.setattr(shuffle_writer, "_ITEMS_MOST", 0)
+    monkeypatch.setattr(writer, "_ITEMS_MOST", 0)
     records = [(0, "x" * 9000), *((1, i) for i in range(20_000))]
     assert Wire("compact-blobs").send(records, 2).receive(0) == records[:1]

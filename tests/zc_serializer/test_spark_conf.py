@@ -1,6 +1,6 @@
 import pytest
 
-from zc_serializer import spark_conf
+from _spark_plugin import spark_conf
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import cloudpickle
 import pytest
 
 import zc_serializer
+from _spark_plugin import settings, version
+from _spark_plugin.settings import PluginWarning, SettingError
 from spark_itask import interruptible
 from spark_itask.application import OPERATORS, ZC, application
-from zc_serializer import requirement, settings
-from zc_serializer.settings import PluginWarning, SettingError
 
 NAME = "zc_serializer.ZCSerializer"
 
@@ -151,7 +151,7 @@ def test_the_hook_loads_nothing_by_itself():
 
 class Guarded:
     def __reduce__(self):
-        return requirement.guarded(settings.spell, 1024)
+        return version.guarded(settings.spell, 1024)
 
 
 def test_an_executor_without_the_package_says_what_to_install(tmp_path):
@@ -162,13 +162,13 @@ def test_an_executor_without_the_package_says_what_to_install(tmp_path):
         [sys.executable, "-SEc", code], cwd=tmp_path, capture_output=True, text=True
     )
     assert "does not have spark-itask" in run.stderr
-    assert f"Install spark-itask {requirement.VERSION} for {sys.executable}" in run.stderr
+    assert f"Install spark-itask {version.VERSION} for {sys.executable}" in run.stderr
 
 
 def test_an_executor_with_another_version_says_so(monkeypatch):
     task = cloudpickle.dumps(Guarded())
     assert pickle.loads(task) == "1 KB"
-    monkeypatch.setattr(requirement, "VERSION", "0.0.1")
+    monkeypatch.setattr(version, "VERSION", "0.0.1")
     with pytest.raises(ImportError, match=r"has spark-itask 0\.0\.1, and the driver uses"):
         pickle.loads(task)
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyspark.serializers import UTF8Deserializer
 
+from _spark_plugin import text_lines
 from spark_itask.application import OPERATORS, ZC, application
-from zc_serializer import text_lines
 
 
 def sped_up(**methods):

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zc_serializer import decoder, extension
+from zc_serializer.image import decoder, extension
 
 from .values import Pair, Plain, as_stock_gives, describe, immutables, keys, values
 from .wire import NATIVE_ROUTES, ROUTES, Wire, cross, portable_hash

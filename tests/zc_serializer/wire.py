@@ -10,11 +10,13 @@ from unittest import mock
 
 import cloudpickle
 
-from zc_serializer import extension
-from zc_serializer.shuffle_reader import ShuffleReader
-from zc_serializer.shuffle_writer import ShuffleWriter
-from zc_serializer.space import ChunkLost, Extent, Unavailable
-from zc_serializer.space.writer import RANGE_START
+from zc_serializer.image import extension
+from zc_serializer.shuffle.reader import ShuffleReader
+from zc_serializer.shuffle.writer import ShuffleWriter
+from zc_serializer.space.channel import Unavailable
+from zc_serializer.space.table import Extent
+from zc_serializer.space.worker.reader import ChunkLost
+from zc_serializer.space.worker.writer import RANGE_START
 
 NATIVE_ROUTES = ["image", "shifted", "copied", "compact", "compact-copied", "compact-blobs"]
 ROUTES = [*NATIVE_ROUTES, "full-disk", "decoder", "portable"]

@@ -1,4 +1,4 @@
-/* A segment: a header (segment.py), an image (layout.h), then a program that builds the records.
+/* A segment: a header (image/header.py), an image (layout.h), then a program that builds the records.
  *
  * The program runs on a stack. It takes immutable values from the image as they are and builds the
  * rest around them. The compact form is the same with no image: its values stand in the program.
@@ -12,6 +12,7 @@
 #define BATCH 1000               /* items added to a container at a time */
 
 /* A code names an image object (its offset / 8, even) or a singleton (2 * index + 1). */
+/* clang-format off */
 #define OPS(X)                                                                                    \
     X(RECORD)    /* u32 code: a whole record */                                                   \
     X(PAIR)      /* key value: ends a record */                                                   \
@@ -44,6 +45,7 @@
     X(RUN)       /* program -> the value that it builds */                                        \
     X(RUN_KEEP)  /* the same, and keeps the value with what it noted */                           \
     X(AGAIN)     /* repeats the i-th kept RUN_KEEP with the same objects */
+/* clang-format on */
 
 #define X(name) OP_##name,
 enum { OPS(X) };

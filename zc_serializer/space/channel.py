@@ -7,10 +7,15 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from zc_serializer.space.home import Home
+from zc_serializer import fallback
+from zc_serializer.fallback import Code
+from zc_serializer.space.executor_dirs import Home
 from zc_serializer.space.route import NO_AGENT
 
 MESSAGE_BYTES = 1 << 16
+GROUP_BYTES, GROUP_EXTENTS = 4 << 20, 512  # the most that one request fetches
+SLOWEST_LINK = 1 << 20  # bytes a second; a slower owner counts as unreachable
+QUEUE_SECONDS = 480  # behind other reducers at a live owner; Spark gives a fetch 4 times 120 s
 _FD = array.array("i").itemsize
 _TRIES = 3
 
@@ -20,7 +25,7 @@ class Unavailable(Exception):
 
     @property
     def reason(self) -> str:
-        return str(self)
+        return self.args[0] if self.args and isinstance(self.args[0], str) else str(self)
 
 
 class Request:
@@ -52,11 +57,13 @@ class Request:
             finally:
                 self.close()
             if flags & socket.MSG_CTRUNC:
-                raise Unavailable("The worker has too many open files; raise ulimit -n.")
+                raise Unavailable(
+                    Code.OPEN_FILES.because("The worker has too many open files; raise ulimit -n.")
+                )
             if data:
                 refusal, answer = json.loads(data)
                 if refusal:
-                    raise Unavailable(refusal)
+                    raise Unavailable(fallback.unpack(refusal))
                 return answer, array.array("i", files[0][2])[0] if files else -1
         raise Unavailable(NO_AGENT)
 

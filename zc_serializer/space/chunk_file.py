@@ -11,6 +11,7 @@ import os
 import stat
 from collections.abc import Iterable
 
+from zc_serializer.fallback import Code
 from zc_serializer.space.table import Chunk
 
 
@@ -53,3 +54,10 @@ def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
     while view:
         written = os.pwrite(fd, view, offset)
         view, offset = view[written:], offset + written
+
+
+def unwritable(error: OSError) -> str:
+    cause = error.strerror or "it is not private to this user"
+    return Code.CHUNK_DIRECTORY.because(
+        f"The chunk directory cannot be written ({cause}); free it or change spark.zc.dir."
+    )

@@ -6,7 +6,7 @@ import socket
 import sys
 from contextlib import suppress
 
-from zc_serializer.space.home import Home
+from zc_serializer.space.executor_dirs import Home
 from zc_serializer.space.plan import VARIABLE, Charter
 
 KEEPER_VARIABLE = "SPARK_ZC_KEEPER"  # not the daemon's, or the hook would take it for one
@@ -20,7 +20,7 @@ def command(module: str) -> list[str]:
 
 
 def keeper_command(listener: socket.socket, parent: int) -> list[str]:
-    return [*command("zc_serializer.space.keeper"), str(listener.fileno()), str(parent)]
+    return [*command("zc_serializer.space.agent.supervisor"), str(listener.fileno()), str(parent)]
 
 
 def serve_daemon() -> None:

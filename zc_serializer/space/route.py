@@ -1,12 +1,14 @@
 """The policy behind spark.zc.route: which bytes of a map task go through chunks, and why not."""
 
 import sys
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from zc_serializer.settings import spell
+from _spark_plugin.settings import spell
+from _spark_plugin.spark_conf import integer, may_be, text
+from zc_serializer import fallback
+from zc_serializer.fallback import Code
 from zc_serializer.space.plan import Plan
-from zc_serializer.spark_conf import integer, may_be, text
 
 # Below this many bytes a second, what Spark's compression may save outweighs the copies it costs.
 SLOW_LINK = 150 << 20
@@ -16,8 +18,8 @@ MOST_REDUCERS = 2000
 MOST_IMAGE_REDUCERS = 500
 
 NO_AGENT = "This executor's agent does not answer; its log has the cause."
-NO_PORT = "This executor's agent found no free port; check spark.zc.port."
-NO_SERVER = (
+NO_PORT = Code.PORT.because("This executor's agent found no free port; check spark.zc.port.")
+NO_SERVER = Code.PORT.because(
     "The metadata server in the driver does not answer; "
     "if a firewall is in the way, set spark.zc.driver.port and open that port."
 )
@@ -67,6 +69,13 @@ class View(NamedTuple):
     shared: bool = True  # no member is known whose files this one cannot open
     speed: float = 0  # bytes a second from another host; 0 until measured
 
+    def pack(self) -> list[Any]:
+        return [fallback.pack(self.trouble), *self[1:]]
+
+    @classmethod
+    def unpack(cls, packed: Sequence[Any]) -> "View":
+        return cls(fallback.unpack(packed[0]), *packed[1:])
+
 
 def inline(reason: str) -> Route:
     return Route(False, False, reason)
@@ -75,17 +84,24 @@ def inline(reason: str) -> Route:
 def obstacle(conf: Mapping[str, str], local: bool) -> str:
     """Why chunks cannot be trusted under these settings, or an empty string."""
     if not sys.platform.startswith("linux"):
-        return "The exchange space needs Linux."
+        return Code.NOT_LINUX.because("The exchange space needs Linux.")
     for name, effect in (_ANYWHERE if local else _ANYWHERE | _ON_A_CLUSTER).items():
         if may_be(conf, name, True):
-            return f"{name} {effect}."
+            code = Code.ENCRYPTION if effect is _ENCRYPTS else Code.SPARK_SETTING
+            return code.because(f"{name} {effect}.")
     for name, stock in _STOCK_SHUFFLE.items():
         if text(conf, name).lower() not in ("", *stock):
-            return f"{name} moves the shuffle files whose life chunks follow."
+            return Code.SPARK_SETTING.because(
+                f"{name} moves the shuffle files whose life chunks follow."
+            )
     if not local and may_be(conf, _IN_MEMORY, True) and not text(conf, "spark.zc.dir"):
-        return f"{_IN_MEMORY} would count chunks against the pod's memory; set spark.zc.dir."
+        return Code.CHUNK_DIRECTORY.because(
+            f"{_IN_MEMORY} would count chunks against the pod's memory; set spark.zc.dir."
+        )
     if not local and integer(conf, "spark.task.maxFailures", 4) <= 1:
-        return "spark.task.maxFailures=1 leaves no retry with which to recover a lost chunk."
+        return Code.NO_RETRY.because(
+            "spark.task.maxFailures=1 leaves no retry with which to recover a lost chunk."
+        )
     return ""
 
 
@@ -100,7 +116,7 @@ def _through_chunks(plan: Plan, reducers: int) -> Route:
     if plan.route == "exchange" or reducers <= MOST_IMAGE_REDUCERS:
         return Route(True, True, "")
     reason = f"For over {MOST_IMAGE_REDUCERS} reducers, records are faster in the compact form."
-    return Route(False, True, reason)
+    return Route(False, True, Code.FASTER.because(reason))
 
 
 def choose(plan: Plan, view: View, reducers: int) -> Route:
@@ -109,9 +125,21 @@ def choose(plan: Plan, view: View, reducers: int) -> Route:
     if plan.route == "exchange" or (plan.one_host and plan.share and view.shared):
         return _through_chunks(plan, reducers)
     if not view.verified or view.members < plan.executors:
-        return inline("Not every executor's agent has been reached yet.")
+        return inline(Code.STARTING.because("Not every executor's agent has been reached yet."))
     if reducers > MOST_REDUCERS:
-        return inline(f"Across hosts, Spark fetches faster for over {MOST_REDUCERS:,} reducers.")
+        return inline(
+            Code.FASTER.because(
+                f"Across hosts, Spark fetches faster for over {MOST_REDUCERS:,} reducers."
+            )
+        )
     if 0 < view.speed < SLOW_LINK:
-        return inline(f"The link between executors carries less than {spell(SLOW_LINK)} a second.")
-    return Route(False, True, "Across hosts, small records are faster in the compact form.")
+        return inline(
+            Code.FASTER.because(
+                f"The link between executors carries less than {spell(SLOW_LINK)} a second."
+            )
+        )
+    return Route(
+        False,
+        True,
+        Code.FASTER.because("Across hosts, small records are faster in the compact form."),
+    )

@@ -13,8 +13,10 @@ os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # names resolve as they do
 
 import grpc
 
+from zc_serializer import fallback
 from zc_serializer.space.channel import Unavailable
 
+METADATA = "metadata"  # the metadata server as an audience; an agent's is its member number
 REQUEST_BYTES = 1 << 18
 RESPONSE_BYTES = 8 << 20
 _HEADER = "zc-token"
@@ -98,7 +100,8 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise (Unavailable if error.code() in _REFUSALS else Unreachable)(error.details()) from None
+        kind = Unavailable if error.code() in _REFUSALS else Unreachable
+        raise kind(fallback.unpack(error.details() or "")) from None
 
 
 class Server:
@@ -155,7 +158,9 @@ class _Gate(grpc.GenericRpcHandler):  # type: ignore[misc]
 def _refusing(context: Any) -> Iterator[None]:
     try:
         yield
-    except (Unavailable, FileNotFoundError) as error:
+    except Unavailable as error:
+        context.abort(grpc.StatusCode.NOT_FOUND, fallback.pack(error.reason))
+    except FileNotFoundError as error:
         context.abort(grpc.StatusCode.NOT_FOUND, str(error))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"a malformed request: {error!s:.200}")

@@ -4,11 +4,11 @@ import venv
 
 import pytest
 
+from _spark_plugin.version import VERSION
 from spark_itask.cli import doctor, jvm
 from spark_itask.cli.requirements import Refusal
 from tests.spark_itask.cli.command import refusal, spark_itask
-from zc_serializer.requirement import VERSION
-from zc_serializer.space.membership import BLOCKED
+from zc_serializer.space.agent.membership import BLOCKED
 
 HEALTHY = {
     "python": "3.12.1, python3",

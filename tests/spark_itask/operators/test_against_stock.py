@@ -158,11 +158,11 @@ def large_sort(sc):
 
 
 def test_sorts_have_stocks_bounds_with_one_pass_or_two(monkeypatch):
-    from spark_itask.operators import patch
+    from spark_itask.spark import rdd
 
     with application() as sc:
         wanted = large_sort(sc)
     with application(OPERATORS) as sc:
         assert large_sort(sc) == wanted
-        monkeypatch.setattr(patch, "MOST_CANDIDATES", 0)
+        monkeypatch.setattr(rdd, "MOST_CANDIDATES", 0)
         assert large_sort(sc) == wanted

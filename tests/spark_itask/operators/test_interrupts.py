@@ -11,17 +11,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from _spark_plugin.settings import Settings
 from spark_itask import kernel
 from spark_itask.operators import combining, grouping, sorting
-from spark_itask.operators.running import run
 from spark_itask.operators.stored_values import StoredValues
-from spark_itask.scale_loop import ScaleLoop
-from spark_itask.settings import Settings
-from spark_itask.task import Task, forced_lengths, simulate
+from spark_itask.runtime.budget import MemoryBudget
+from spark_itask.runtime.task import Task, forced_lengths, simulate
+from spark_itask.spark.stages import run
 from tests.spark_itask.operators.test_loops import Colliding, Result, expected_rows, folded, pairs
 
 seeds = st.integers(0, 99)
-COGROUP = grouping.Grouping("cogroup", 2, "results", (Result, False))
+COGROUP = grouping.Grouping("cogroup", 2, False, (Result, False))
 CONCATENATE = combining.Aggregator("test", None, operator.add, operator.add, lambda f: f)
 
 
@@ -78,13 +78,13 @@ def test_a_hot_group_is_on_disk_and_leaves_as_a_list():
 def test_a_join_of_two_hot_sides():
     left, right = [(0, f"{i:100}") for i in range(60)], [(0, f"{i:200}") for i in range(40)]
     with forcing() as task:
-        result = list(grouped(grouping.Grouping("join", 2, "join", (False, False)), left, right))
+        result = list(grouped(grouping.Grouping("join", 2, True, (False, False)), left, right))
     assert result == [(0, (v, w)) for _, v in left for _, w in right]
     assert task.tally.freeze().counters["groups on disk"] == 1
 
 
 def test_pressure_that_never_lets_up_splits_buckets_down_to_one_hash(monkeypatch):
-    monkeypatch.setattr(ScaleLoop, "pressed", lambda loop: True)
+    monkeypatch.setattr(MemoryBudget, "pressed", lambda loop: True)
     records = [(Colliding(i % 3), i) for i in range(3000)] + [((i % 40,), i) for i in range(400)]
     with forcing() as task:
         result = as_rows(grouped(COGROUP, records, records[::7]))

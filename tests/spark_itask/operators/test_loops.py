@@ -11,9 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_itask.operators import loops, portable
+from spark_itask.kernel import operators, portable_operators
 
-pytestmark = pytest.mark.parametrize("impl", [loops, portable], ids=["chosen", "portable"])
+pytestmark = pytest.mark.parametrize(
+    "impl", [operators, portable_operators], ids=["chosen", "portable"]
+)
 
 Point = namedtuple("Point", "x y")
 atoms = st.sampled_from([None, 0, 1, 1.0, True, -1, -2, 2**61, "", "a", "é", "€", b"a", 0.5])
@@ -182,7 +184,7 @@ def test_the_c_sort_takes_plain_keys(impl, key):
     some_keys = [key(draw(-30_000, 30_000)) for _ in range(50_000)]
     records = list(range(len(some_keys)))
     done = impl.sort_plain(records, some_keys, False)
-    assert done == (impl.sort_plain is not portable.sort_plain)
+    assert done == (impl.sort_plain is not portable_operators.sort_plain)
     assert not done or records == sorted(range(len(some_keys)), key=some_keys.__getitem__)
 
 

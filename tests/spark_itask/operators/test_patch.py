@@ -86,12 +86,12 @@ def test_stages_are_named_after_the_users_line(sc):
 def test_an_unknown_pyspark_gets_one_warning_and_no_patch(change):
     program = f"""
 import sys, types, pyspark
-from spark_itask.operators import patch
+from spark_itask.spark import patch, rdd
 module = sys.modules[pyspark.RDD.__module__]
 {change}
 before = dict(vars(pyspark.RDD))
 for _ in range(2):
-    patch.install(sc := types.SimpleNamespace(environment={{}}, _conf=pyspark.SparkConf(False)))
+    patch.install(sc := types.SimpleNamespace(), rdd.REPLACEMENTS)
 assert dict(vars(pyspark.RDD)) == before and not sc._itask_operators
 """
     command = [sys.executable, "-W", "always", "-c", program]

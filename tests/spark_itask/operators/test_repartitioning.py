@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pyspark.serializers import BatchedSerializer, CPickleSerializer
 
 from spark_itask.application import OPERATORS, ZC, application
-from spark_itask.operators.repartitioning import MAX_PART, FrameSerializer
+from spark_itask.spark.repartitioning import MAX_PART, FrameSerializer
 
 OURS, STOCK = FrameSerializer(CPickleSerializer(), 10), BatchedSerializer(CPickleSerializer(), 10)
 

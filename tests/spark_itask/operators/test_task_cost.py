@@ -10,10 +10,13 @@ import zipimport
 
 import pytest
 
+from _spark_plugin import worker_start
+from _spark_plugin.settings import CACHE_ZIP_IMPORTS, FAST_TEXT_LINES, TUNE_GC
 from spark_itask import current_slice, interruptible
 from spark_itask.application import OPERATORS, ZC, application
 from tests.spark_itask.forcing import cut_at
-from zc_serializer import task_cost
+
+SWITCHES = [TUNE_GC, CACHE_ZIP_IMPORTS, FAST_TEXT_LINES]
 
 
 def write_archive(path, **modules):
@@ -30,7 +33,7 @@ def test_an_archive_is_read_again_only_if_it_has_changed(tmp_path, monkeypatch):
     monkeypatch.setattr(
         zipimport, "_read_directory", lambda p: reads.append(p) or read_directory(p)
     )
-    task_cost.reread_only_changed_archives()
+    worker_start.reread_only_changed_archives()
     importer = importers(write_archive(tmp_path / "code.zip", first=1))
     for _ in range(5):
         importer.invalidate_caches()
@@ -88,14 +91,14 @@ def changes(_):
     from pyspark.serializers import UTF8Deserializer
 
     ours = [
-        getattr(function, "__module__", "").startswith("zc_serializer")
+        getattr(function, "__module__", "").startswith("_spark_plugin")
         for function in (zipimport.zipimporter.invalidate_caches, UTF8Deserializer.load_stream)
     ]
     return gc.get_freeze_count() > 1000, ours[0] and sys.version_info < (3, 13), ours[1]
 
 
 @pytest.mark.spark
-@pytest.mark.parametrize("off", task_cost.SWITCHES)
+@pytest.mark.parametrize("off", SWITCHES)
 def test_each_change_to_the_worker_can_be_turned_off(off):
     def thresholds(kept, value):
         return kept | {(gc.get_threshold()[2], gc.isenabled())}
@@ -104,13 +107,13 @@ def test_each_change_to_the_worker_can_be_turned_off(off):
         [changed] = sc.parallelize([0], 1).map(changes).collect()
         pairs = sc.parallelize([(0, 0)], 1).aggregateByKey(set(), thresholds, set.union)
         [(_, seen)] = pairs.collect()
-    wanted = [name != off for name in task_cost.SWITCHES]
+    wanted = [name != off for name in SWITCHES]
     assert list(changed) == [wanted[0], wanted[1] and sys.version_info < (3, 13), wanted[2]]
     assert (seen == {(gc.get_threshold()[2], True)}) == (off == "spark.itask.tuneGc")
 
 
 def runs_without_waits(_):
-    return sys.modules["__main__"].worker.__module__ == "zc_serializer.task_cost"
+    return sys.modules["__main__"].worker.__module__ == "_spark_plugin.worker_start"
 
 
 @pytest.mark.spark

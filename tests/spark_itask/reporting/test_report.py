@@ -9,11 +9,13 @@ import pytest
 import spark_itask
 import zc_serializer
 from spark_itask.application import ZC, application
-from spark_itask.counters import FunctionStats, Sample, Stats
-from spark_itask.limits import SETTING, Limit
 from spark_itask.reporting import Report, advice
-from zc_serializer import shuffle_writer
-from zc_serializer.space import membership, route, store
+from spark_itask.runtime.counters import FunctionStats, Sample, Stats
+from spark_itask.runtime.limits import SETTING, Limit
+from zc_serializer.fallback import Code
+from zc_serializer.shuffle import writer
+from zc_serializer.space import chunk_file, route
+from zc_serializer.space.agent import membership, store
 from zc_serializer.space.plan import Plan
 
 MB = 2**20
@@ -33,7 +35,14 @@ def busy(name=NAME, limit=100 * MB):
         limit=Limit(limit, SETTING),
         timeline=tuple(timeline),
     )
-    shuffles = zc_serializer.Stats(9, 3 * MB, 7, 2048, fallbacks={store.FULL: 7, name: 0})
+    shuffles = zc_serializer.Stats(
+        9,
+        3 * MB,
+        7,
+        2048,
+        fallbacks={store.FULL: 7, name: 0},
+        fallback_codes={store.FULL: "chunk_directory"},
+    )
     return Report(name, itasks, shuffles)
 
 
@@ -133,9 +142,10 @@ def test_every_known_reason_has_advice_of_its_own():
     for name in [*route._ANYWHERE, *route._ON_A_CLUSTER, *route._STOCK_SHUFFLE]:
         reasons.append(route.obstacle({name: "true"}, local=False))
     reasons += [route.obstacle({"spark.task.maxFailures": "1"}, local=False), route.NO_SERVER]
-    reasons += [store.FULL, store.unwritable(PermissionError(13, "Permission denied", "/x"))]
-    reasons += [membership.BLOCKED, shuffle_writer._PICKLED]
-    assert [reason for reason in reasons if advice.advise(reason) == advice.GENERAL] == []
+    reasons += [store.FULL, chunk_file.unwritable(PermissionError(13, "Permission denied", "/x"))]
+    reasons += [membership.BLOCKED, writer._PICKLED]
+    assert [reason for reason in filter(None, reasons) if reason.code is Code.OTHER] == []
+    assert len(set(map(advice.ADVICE.__getitem__, Code))) == len(Code)
 
 
 def test_anything_but_a_context_is_refused():

@@ -11,12 +11,13 @@ import psutil
 import xxhash
 
 from tests.waiting import eventually
-from zc_serializer.space import ChunkReader, ChunkWriter
 from zc_serializer.space.channel import Request
-from zc_serializer.space.driver import ExchangeSpace
-from zc_serializer.space.home import Home
+from zc_serializer.space.driver.exchange_space import ExchangeSpace
+from zc_serializer.space.executor_dirs import Home
 from zc_serializer.space.launch import start_keeper
 from zc_serializer.space.plan import VARIABLE, Charter
+from zc_serializer.space.worker.reader import ChunkReader
+from zc_serializer.space.worker.writer import ChunkWriter
 
 CLUSTER = {
     "spark.master": "spark://127.0.0.1:7077",

@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-import zc_serializer.spark
+import zc_serializer.spark.driver
 from tests.waiting import eventually
 from tests.zc_serializer.space.rig import ended
-from zc_serializer.space.diagnosis import diagnose
+from zc_serializer.space.worker.diagnosis import diagnose
 
 PHASES = ["write", "between", "read"]
 MAPS = REDUCERS = 4
@@ -166,7 +166,7 @@ FAULTS = {
 
 
 def reports(sc):
-    plan = zc_serializer.spark.plan(sc)
+    plan = zc_serializer.spark.driver.plan(sc)
     return sc.parallelize(range(2), 2).map(lambda _: diagnose(plan)).collect()
 
 
@@ -177,7 +177,7 @@ def recovered(sc):
 
 def survive(sc, gate, fault, phase):
     """The job's answer, having checked that chunks were in use and that the fault was felt."""
-    eventually(lambda: zc_serializer.spark.plan(sc).executors == 2, 60)
+    eventually(lambda: zc_serializer.spark.driver.plan(sc).executors == 2, 60)
     recovered(sc)
     job, before = Job(sc, gate, phase), zc_serializer.stats(sc).exchange_records
     if fault == "job_cancelled" and phase != "between":

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-import zc_serializer.spark
+import zc_serializer.spark.driver
+from _spark_plugin.settings import ROUTE
 from spark_itask.application import ZC, application
 from tests.waiting import eventually
 from tests.zc_serializer.space import strike
 from tests.zc_serializer.space.rig import ended
 from tests.zc_serializer.space.strike import PHASES, Job, started
-from zc_serializer.config import ROUTE
 from zc_serializer.space import route
 from zc_serializer.space.plan import VARIABLE, Charter
 
@@ -39,7 +39,7 @@ def cluster(chunks, conf, master=MASTER):
     conf = {**ZC, **strike.CONF, "spark.zc.dir": str(chunks), "spark.log.level": "OFF", **conf}
     with application(conf, master) as sc:
         if master == MASTER:
-            eventually(lambda: zc_serializer.spark.plan(sc).executors == 2, 60)
+            eventually(lambda: zc_serializer.spark.driver.plan(sc).executors == 2, 60)
         sc.chunks = lambda: list(chunks.rglob("*.chunk"))
         yield sc
         ours = started("zc_serializer.space")

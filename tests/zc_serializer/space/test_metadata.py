@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zc_serializer.space import Unavailable
-from zc_serializer.space.metadata import EXPIRY_SECONDS, PROBES, Metadata
+from zc_serializer.space.channel import Unavailable
+from zc_serializer.space.driver.metadata import EXPIRY_SECONDS, PROBES, Metadata
 
 
 class Server(Metadata):

@@ -15,14 +15,15 @@ from hypothesis import strategies as st
 
 from tests.waiting import eventually
 from tests.zc_serializer.space.rig import Executor, ended, get, put, rig
-from zc_serializer.space import ChunkLost, Unavailable, route
-from zc_serializer.space.channel import Request
-from zc_serializer.space.diagnosis import diagnose
+from zc_serializer.space import route
+from zc_serializer.space.channel import Request, Unavailable
+from zc_serializer.space.driver.metadata import Metadata
+from zc_serializer.space.driver.metadata_server import serve
 from zc_serializer.space.launch import start_keeper
-from zc_serializer.space.metadata import Metadata
-from zc_serializer.space.metadata_server import serve
 from zc_serializer.space.plan import VARIABLE, Charter
-from zc_serializer.space.writer import RANGE_SIZE, RANGE_START
+from zc_serializer.space.worker.diagnosis import diagnose
+from zc_serializer.space.worker.reader import ChunkLost
+from zc_serializer.space.worker.writer import RANGE_SIZE, RANGE_START
 
 MB = 1 << 20
 SMALL_CHUNKS = {"spark.zc.chunkSize": "1m"}

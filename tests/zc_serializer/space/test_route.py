@@ -1,9 +1,11 @@
 import pytest
 
-from zc_serializer.config import Config
-from zc_serializer.settings import PluginWarning, SettingError
-from zc_serializer.space import ChunkWriter, Plan, Unavailable, route
-from zc_serializer.space.driver import ExchangeSpace
+from _spark_plugin.settings import PluginWarning, SettingError, Settings, check
+from zc_serializer.space import route
+from zc_serializer.space.channel import Unavailable
+from zc_serializer.space.driver.exchange_space import ExchangeSpace
+from zc_serializer.space.plan import Plan
+from zc_serializer.space.worker.writer import ChunkWriter
 
 PLAN = Plan("test", "auto", "", (), False, 3, executors=2)
 MET = route.View(members=2, verified=True, shared=False, speed=1 << 30)
@@ -35,7 +37,7 @@ def test_an_unsafe_configuration_goes_inline_even_against_the_setting(setting):
         conf = {"spark.master": "yarn", "spark.zc.route": "exchange", name: value}
         space = ExchangeSpace(conf, lambda: None)
     writer = ChunkWriter(space.plan, 1, 4)
-    assert not (writer.images or writer.blobs or space.environment) and name in writer.reason
+    assert not (not writer.reason or writer.blobs or space.environment) and name in writer.reason
     with pytest.raises(Unavailable, match=name):
         writer.write(b"x", 0)
 
@@ -118,8 +120,10 @@ def test_an_executor_without_an_agent_goes_inline(tmp_path, monkeypatch):
 
 def test_settings_as_people_type_them():
     conf = {"route": " Exchange", "dir": "/a/, file:///b,/a,", "chunkSize": "1GB", "port": " 7100"}
-    parsed = Config.parse({f"spark.zc.{name}": value for name, value in conf.items()})
-    assert parsed == Config("exchange", ("/a", "/b"), 1 << 30, 7100)
+    parsed = Settings.read({f"spark.zc.{name}": value for name, value in conf.items()})
+    assert parsed == Settings(
+        route="exchange", directories=("/a", "/b"), chunk_size=1 << 30, agent_port=7100
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,9 +132,9 @@ def test_settings_as_people_type_them():
 def test_a_bad_setting_is_named(setting):
     name, value = f"spark.zc.{setting}".split("=")
     with pytest.raises(SettingError, match=f"{name} is .* takes"):
-        Config.parse({name: value})
+        Settings.read({name: value})
 
 
 def test_an_unknown_setting_gets_the_nearest():
     with pytest.warns(PluginWarning, match="Did you mean spark.zc.chunkSize"):
-        Config.parse({"spark.zc.chunksize": "1m"})
+        check({"spark.zc.chunksize": "1m"}, "spark.zc.")

@@ -6,9 +6,10 @@ import socket
 import psutil
 import pytest
 
+from _spark_plugin.settings import PluginWarning
 from tests.zc_serializer.space.rig import APART, get, rig
-from zc_serializer.settings import PluginWarning
-from zc_serializer.space import ChunkWriter, driver
+from zc_serializer.space.driver import exchange_space
+from zc_serializer.space.worker.writer import ChunkWriter
 
 
 @pytest.fixture
@@ -34,9 +35,9 @@ def refusal(conf):
     """Why shuffles go inline. The driver has warned of it, and has left no process."""
     before = set(psutil.Process().children())
     with pytest.warns(PluginWarning, match="Shuffles go inline") as warned:
-        space = driver.ExchangeSpace({**APART, **conf}, lambda: None)
+        space = exchange_space.ExchangeSpace({**APART, **conf}, lambda: None)
     writer = ChunkWriter(space.plan, 1, 4)
-    assert not (writer.images or writer.blobs or space.environment)
+    assert not (not writer.reason or writer.blobs or space.environment)
     assert writer.reason in str(warned[0].message)
     assert set(psutil.Process().children()) <= before
     return writer.reason
@@ -70,5 +71,5 @@ def test_a_server_that_ends(server_runs_first):
 
 def test_a_server_that_hangs(server_runs_first, monkeypatch):
     server_runs_first("time.sleep(60)")
-    monkeypatch.setattr(driver, "_START_SECONDS", 0.2)
+    monkeypatch.setattr(exchange_space, "_START_SECONDS", 0.2)
     assert "it took over 0.2 s" in refusal({})

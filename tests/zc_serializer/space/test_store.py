@@ -7,9 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from zc_serializer.space import Plan, Unavailable, chunk_file, map_outputs
-from zc_serializer.space.home import Home
-from zc_serializer.space.store import COMMIT_SECONDS, FULL, SPARE_SECONDS, Store
+from zc_serializer.space import chunk_file, map_outputs
+from zc_serializer.space.agent.store import COMMIT_SECONDS, FULL, SPARE_SECONDS, Store
+from zc_serializer.space.channel import Unavailable
+from zc_serializer.space.executor_dirs import Home
+from zc_serializer.space.plan import Plan
 from zc_serializer.space.table import Chunk
 
 MB = 1 << 20

@@ -17,16 +17,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from _spark_plugin.settings import PluginWarning
 from tests.waiting import eventually
 from tests.zc_serializer.space.rig import APART, CLUSTER, ended, get, rig
-from zc_serializer.settings import PluginWarning
-from zc_serializer.space import ChunkLost, prefetch, route, rpc
-from zc_serializer.space.copies import Copies
-from zc_serializer.space.diagnosis import diagnose
-from zc_serializer.space.membership import BLOCKED
-from zc_serializer.space.metadata_server import AUDIENCE
+from zc_serializer.space import route, rpc
+from zc_serializer.space.agent.copies import Copies
+from zc_serializer.space.agent.membership import BLOCKED
+from zc_serializer.space.agent.transport import Peer
 from zc_serializer.space.table import Table
-from zc_serializer.space.transport import Peer
+from zc_serializer.space.worker import prefetch
+from zc_serializer.space.worker.diagnosis import diagnose
+from zc_serializer.space.worker.reader import ChunkLost
 
 MB = 1 << 20
 TWO_HOSTS = ["a", "b"]
@@ -55,7 +56,7 @@ def test_executors_on_one_host_share_files(tmp_path):
         reader.prefetch(table, [extent])
         fd, _ = reader.open(table, extent)
         assert os.fstat(fd).st_ino == owner.files()[0].stat().st_ino
-        assert reader.fetched_bytes == 0 and other.writer(2).images
+        assert reader.fetched_bytes == 0 and not other.writer(2).reason
         with pytest.raises(ChunkLost, match="its checksum is wrong"):
             reader.lost(table, "its checksum is wrong")
         assert not index.exists()
@@ -116,7 +117,7 @@ def test_the_server_knows_who_holds_copies(pair):
     owner, other = pair
     table, (extent,), _ = owner.run_map(1, b"x")
     get(other.reader(), table, extent)
-    server = rpc.Client(owner.charter.server, owner.charter.secret, AUDIENCE)
+    server = rpc.Client(owner.charter.server, owner.charter.secret, rpc.METADATA)
     asking = {"member": owner.home.member, "chunks": [Table.decode(table).chunks[0][1:]]}
     eventually(lambda: server.call("get_remote", 5, **asking)["holders"] == [2])
 
@@ -237,7 +238,7 @@ def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
         warnings.simplefilter("always", PluginWarning)
         # What a firewall does: the owner is alive and beats, but its address leads nowhere.
         port = silent.getsockname()[1]
-        server = rpc.Client(owner.charter.server, owner.charter.secret, AUDIENCE)
+        server = rpc.Client(owner.charter.server, owner.charter.secret, rpc.METADATA)
         beat = {"member": 7, "host": "127.0.0.1", "port": port, "process": 1}
         eventually(lambda: server.call("register", 5, **beat)["blocked"])
         eventually(lambda: not (writer := other.writer(2)).blobs and writer.reason == BLOCKED)
@@ -253,8 +254,8 @@ def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
 
 def test_an_executor_that_joins_from_another_host_ends_images_before_it_is_probed(tmp_path):
     with rig(tmp_path, CLUSTER, 1, ["a"]) as (_, executor):
-        eventually(lambda: executor.writer(1).images)
-        server = rpc.Client(executor.charter.server, executor.charter.secret, AUDIENCE)
+        eventually(lambda: not executor.writer(1).reason)
+        server = rpc.Client(executor.charter.server, executor.charter.secret, rpc.METADATA)
         with socket.create_server(("127.0.0.1", 0)) as silent:
             port = silent.getsockname()[1]
             server.call("register", 5, member=7, host="localhost", port=port, process=1)
@@ -331,4 +332,4 @@ def test_a_bad_request_is_refused_and_the_agent_goes_on(served, secret, body, co
 @pytest.mark.parametrize("method", ["register", "acquire", "get_remote", "release"])
 def test_the_metadata_server_wants_the_secret(served, method):
     with pytest.raises(rpc.Unreachable, match="secret"):
-        rpc.Client(served[0].charter.server, "wrong", AUDIENCE).call(method, 10, member=1)
+        rpc.Client(served[0].charter.server, "wrong", rpc.METADATA).call(method, 10, member=1)

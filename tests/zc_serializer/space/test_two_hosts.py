@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 import zc_serializer
+from _spark_plugin.settings import PluginWarning
 from benchmarks.two_hosts import possible, two_hosts
 from spark_itask.application import ZC, application
 from tests.waiting import eventually
 from tests.zc_serializer.space import strike
 from tests.zc_serializer.space.rig import ended
 from tests.zc_serializer.space.strike import PHASES, Job, recovered, reports
-from zc_serializer.settings import PluginWarning
-from zc_serializer.space import store
-from zc_serializer.space.membership import BLOCKED
+from zc_serializer.space.agent import store
+from zc_serializer.space.agent.membership import BLOCKED
 
 pytestmark = [
     pytest.mark.spark,

@@ -1,0 +1,336 @@
+"""@interruptible: runs an ordinary function of an iterator as an ITask."""
+
+import functools
+import inspect
+import pkgutil
+import sys
+import uuid
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Set
+from contextlib import ExitStack
+from itertools import chain, islice
+from types import MethodType
+from typing import Any, Literal, overload
+
+from _spark_plugin.version import guarded
+from spark_itask import kernel
+from spark_itask.api.options import Options
+from spark_itask.contracts.calls import Call, Calls
+from spark_itask.contracts.outputs import Outputs, combined, in_order, merged
+from spark_itask.contracts.records import Records, Selector, columns
+from spark_itask.contracts.replay import ReplayedCalls
+from spark_itask.contracts.reuse import safe_to_hold
+from spark_itask.errors import brief
+from spark_itask.runtime.scale_loop import ScaleLoop, Slice
+from spark_itask.runtime.task import is_frame
+from spark_itask.spark.driver import Courier, expect_unordered
+from spark_itask.spark.executor import current_task
+
+_worker_values: dict[str, Any] = {}
+_worker_exits = ExitStack()
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name: str = getattr(function, "__qualname__", type(function).__qualname__)
+    name = name.rpartition("<locals>.")[2]
+    if name == "<lambda>" and (code := getattr(inspect.unwrap(function), "__code__", None)):
+        return f"<lambda at line {code.co_firstlineno}>"
+    return name
+
+
+def _import_path(decorated: "Interruptible") -> str | None:
+    """Where a worker finds it, if cloudpickle would send a plain function there by name."""
+    module, name = decorated.__module__, decorated.__qualname__
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if found is not decorated or module == "__main__":
+        return None
+    for pickler in filter(None, map(sys.modules.get, ("pyspark.cloudpickle", "cloudpickle"))):
+        registered: set[str] = getattr(pickler, "list_registry_pickle_by_value", set)()
+        if any(f"{module}.".startswith(f"{package}.") for package in registered):
+            return None
+    return f"{module}:{name}"
+
+
+class _Several:
+    """What a function returns that gave a value, and not records, from each of several calls."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<{self._name} was called on several slices; yield its result and use combine=>"
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError(f"{self._name} must return an iterable or yield its records.")
+
+
+class Interruptible:
+    """A decorated function. Pickling it picks up the application's settings and counters."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, identity: str) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"@interruptible takes a function, not {brief(function)}. Options go by name, as "
+                "in @interruptible(merge=operator.add)."
+            )
+        self._function, self._options, self._identity = function, options, identity
+        self._name = self.__name__ = self.__qualname__ = _name_of(function)
+        functools.update_wrapper(self, function, updated=())
+        if options.key is not None:
+            expect_unordered()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy would bring copies of its module's globals, such as a lock or a loaded model.
+        courier = Courier(ordered=self._options.key is None)
+        if path := _import_path(self):
+            return guarded(_import, courier, path)
+        return guarded(_rebuild, courier, self._function, self._options, self._identity)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """mapInPandas asks `inspect`, which takes an object with `__get__` for a built-in."""
+        try:
+            return inspect.signature(self._function)
+        except ValueError:
+            return inspect.signature(self.__call__)
+
+    def __repr__(self) -> str:
+        return f"<interruptible {self._name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not current_task().settings.enabled:
+            return self.plain(*args, **kwargs)
+        return _Run(self, args, kwargs, interruptible=True).start()
+
+    def plain(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the function once, on the whole partition."""
+        if self._options.setup is None:
+            return self._function(*args, **kwargs)
+        return _Run(self, args, kwargs, interruptible=False).start()
+
+
+def _rebuild(courier: Courier, *arguments: Any) -> Interruptible:
+    return Interruptible(*arguments)
+
+
+def _import(courier: Courier, path: str) -> Any:
+    return pkgutil.resolve_name(path)
+
+
+class _Run:
+    """One partition's way through a decorated function."""
+
+    def __init__(
+        self,
+        decorated: Interruptible,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        interruptible: bool,
+    ) -> None:
+        self._decorated, self._options = decorated, decorated._options
+        self._args, self._kwargs = list(args), kwargs
+        self.loop = ScaleLoop(decorated._name, current_task()) if interruptible else None
+        self._values: list[Any] = []
+
+    def start(self) -> Any:
+        outflow = kernel.Outflow(self._outputs(), self.loop)
+        # Anything but a generator does its work when it is called, and may return nothing.
+        if inspect.isgeneratorfunction(self._decorated._function) or outflow.prime():
+            return outflow
+        if len(self._values) > 1:
+            return _Several(self._decorated._name)
+        return self._values[0] if self._values else None
+
+    def _outputs(self) -> Generator[Iterable[Any], None, None]:
+        with ExitStack() as exits:
+            if self.loop is None:
+                extra = self._set_up(exits)
+                yield from self._iterables(
+                    iter([self._decorated._function(*self._args, *extra, **self._kwargs)])
+                )
+                return
+            at = self._find_records()
+            records, self._args[at] = self._args[at], None
+            loop = exits.enter_context(self.loop)
+            with loop.budget.naming(lambda: "the value of setup="):
+                after = [*self._args[at + 1 :], *self._set_up(exits)]
+            if self._options.setup:
+                loop.budget.admit()
+            call = Call(self._decorated._function, self._args[:at], after, self._kwargs)
+            yield from self._under_contract(loop, call, records)
+
+    def _under_contract(self, loop: ScaleLoop, call: Call, records: Iterable[Any]) -> Outputs:
+        options = self._options
+        if options.key is not None or options.replay:
+            records = safe_to_hold(loop, records)
+        format, records = self._format_of(loop, records)
+        loop.read_as(format)
+        key = None if options.key is None else format.key(options.key)
+        boundary = None if options.boundary is None else format.boundary(options.boundary)
+        order = (
+            None if options.sorted_by is None else format.order(options.sorted_by, options.reverse)
+        )
+        records = format.pieces(loop, records, boundary)
+        calls = ReplayedCalls(loop, call, format) if options.replay else Calls(loop, call)
+        outputs = self._iterables(
+            calls.keyed(records, key) if key else calls.consecutive(records, boundary)
+        )
+        if options.merge is not None or options.combine is not None or order:
+            outputs = map(functools.partial(safe_to_hold, loop), outputs)
+        if options.merge is not None:
+            return merged(loop, outputs, options.merge)
+        if options.combine is not None:
+            return combined(loop, outputs, options.combine)
+        return in_order(loop, outputs, order) if order else outputs
+
+    def _format_of(self, loop: ScaleLoop, records: Iterable[Any]) -> tuple[Records, Iterable[Any]]:
+        """Batches, if the task or the options say so. It also gives all the records again."""
+        selectors = self._options.key, self._options.boundary, self._options.sorted_by
+        if not (loop.task.tabular or any(map(columns, selectors))):
+            return Records(), records
+        source = iter(records)
+        head = list(islice(source, 1))
+        if not any(map(is_frame, head)):  # a DataFrame's task may call an ITask on other things
+            return Records(), chain(iter(head), source)
+        from spark_itask.contracts.frames import Batches
+
+        return Batches(loop.name), chain(iter(head), source)
+
+    def _iterables(self, results: Iterator[Any]) -> Outputs:
+        """Leaves out the results that are not records, which foreachPartition ignores."""
+        options, gave_records = self._options, False
+        needs_records = bool(options.merge or options.combine or options.sorted_by)
+        for result in results:
+            if isinstance(result, Iterable) or hasattr(result, "__getitem__"):
+                gave_records = True
+                holder = [result]
+                del result
+                yield holder.pop()
+            elif result is not None:
+                self._values[1:] = [result]
+            if self._values and (gave_records or needs_records):
+                raise TypeError(
+                    f"{self._decorated._name} must return an iterable or yield its records, but "
+                    f"it returned {brief(self._values[-1])}."
+                )
+
+    def _find_records(self) -> int:
+        """Which argument is the partition. A partial or a method may put others around it."""
+        candidates = [
+            at
+            for at, value in enumerate(self._args)
+            if isinstance(value, Iterable) and not isinstance(value, (str, bytes))
+        ]
+        for unlikely in (
+            lambda v: not isinstance(v, Iterator),
+            lambda v: isinstance(v, (Mapping, Set)),
+        ):
+            if likely := [at for at in candidates if not unlikely(self._args[at])]:
+                candidates = likely
+        name = self._decorated._name
+        if len(candidates) != 1:
+            raise TypeError(
+                f"{name} needs its records as one positional argument, and as the only iterator "
+                "among them. Pass iter(records), and pass other iterators by keyword. For "
+                "mapPartitionsWithIndex, use indexed=True."
+            )
+        if self._options.indexed and candidates[0] == 0:
+            raise TypeError(
+                f"{name} has indexed=True, so it takes (index, records). Use it with "
+                "mapPartitionsWithIndex."
+            )
+        return candidates[0]
+
+    def _set_up(self, exits: ExitStack) -> list[Any]:
+        setup, identity = self._options.setup, self._decorated._identity
+        if setup is None:
+            return []
+        if self._options.setup_scope == "task":
+            return [_entered(setup(), exits)]
+        if identity not in _worker_values:
+            _worker_values[identity] = _entered(setup(), _worker_exits)
+        return [_worker_values[identity]]
+
+
+def _entered(value: Any, exits: ExitStack) -> Any:
+    """A context manager cannot swallow an error here: the task would end with a short result."""
+    if not hasattr(type(value), "__enter__") or not hasattr(type(value), "__exit__"):
+        return value
+    entered = value.__enter__()
+    exits.push(lambda *error: bool(value.__exit__(*error)) and False)
+    return value if entered is None else entered
+
+
+def current_slice() -> Slice:
+    """Which part of the partition the running call has. Outside an ITask, the whole of it."""
+    loop: ScaleLoop | None = kernel.current_owner()
+    return loop.slice if loop else Slice()
+
+
+@overload
+def interruptible(function: Callable[..., Any], /, **options: Any) -> Interruptible: ...
+
+
+@overload
+def interruptible(
+    *,
+    merge: Callable[[Any, Any], Any] | None = None,
+    combine: Callable[[Any, Any], Any] | None = None,
+    sorted_by: Selector | None = None,
+    reverse: bool = False,
+    key: Selector | None = None,
+    boundary: Selector | None = None,
+    setup: Callable[[], Any] | None = None,
+    setup_scope: Literal["task", "worker"] = "task",
+    indexed: bool = False,
+    replay: bool = False,
+) -> Callable[[Callable[..., Any]], Interruptible]: ...
+
+
+def interruptible(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    merge: Callable[[Any, Any], Any] | None = None,
+    combine: Callable[[Any, Any], Any] | None = None,
+    sorted_by: Selector | None = None,
+    reverse: bool = False,
+    key: Selector | None = None,
+    boundary: Selector | None = None,
+    setup: Callable[[], Any] | None = None,
+    setup_scope: Literal["task", "worker"] = "task",
+    indexed: bool = False,
+    replay: bool = False,
+) -> Any:
+    """Lets a partition function survive memory pressure, by calling it on slices of its input.
+
+    With no option you promise that it may be called on consecutive slices, and their outputs
+    follow one another. Large partitions are cut even when memory is plentiful. `check` tests a
+    promise on a sample.
+
+    merge: outputs are (key, value) pairs, and this associative function merges a key's values.
+    combine: each call yields one summary, and this associative function joins two.
+    sorted_by: outputs come sorted by this key, descending with `reverse`.
+    key: records with different keys don't affect each other. One call gets all those of a key.
+    boundary: neighbours with the same value belong together. Cuts fall only where it changes.
+    setup: runs once a task, or once a worker with setup_scope="worker". Its value is the
+        function's last argument. A task's context manager is exited when the task ends.
+    indexed: the function takes (index, iterator), for mapPartitionsWithIndex.
+    replay: the function has no side effects, so a call may be aborted and run on less input.
+
+    On DataFrames, `sorted_by`, `key` and `boundary` take column names.
+    """
+    options = Options(
+        merge, combine, sorted_by, reverse, key, boundary, setup, setup_scope, indexed, replay
+    )
+
+    def decorate(function: Callable[..., Any]) -> Interruptible:
+        return Interruptible(function, options, uuid.uuid4().hex)
+
+    return decorate if function is None else decorate(function)

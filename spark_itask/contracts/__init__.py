@@ -1,0 +1,8 @@
+"""What each of the decorator's promises does with a partition.
+
+records, frames  what the partition holds: plain records, or the batches of a DataFrame
+calls, replay    divide it among calls of the function, by slices or by keys
+outputs          puts the calls' outputs together: merged, combined or sorted
+merging          the table behind merge=
+reuse            copies records that a producer refills
+"""

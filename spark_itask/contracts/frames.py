@@ -1,0 +1,303 @@
+"""The batches of mapInPandas and mapInArrow, where a record is many rows.
+
+This module is loaded only where such batches are, so pyarrow is in the process already.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, count, groupby, repeat
+from operator import itemgetter
+from typing import Any
+
+import pyarrow as pa
+
+from spark_itask import kernel
+from spark_itask.contracts.records import Key, Order, Records, Selector, columns
+from spark_itask.runtime.scale_loop import Boundary, ScaleLoop
+from spark_itask.runtime.task import is_frame
+
+RUN_ROWS = 4096
+RUN_BYTES = 256 << 10
+"""The most that one batch of a sorted run has."""
+
+
+class _NaN:
+    """Stands for Arrow's NaN, which is one key, and sorts after numbers and before nulls."""
+
+
+def _is_arrow(frame: Any) -> bool:
+    return isinstance(frame, (pa.RecordBatch, pa.Table))
+
+
+def _rows(frame: Any, start: int, stop: int) -> Any:
+    if start <= 0 and stop >= len(frame):
+        return frame
+    if _is_arrow(frame):
+        return frame.slice(start, min(stop, len(frame)) - start)
+    return frame.iloc[start:stop].reset_index(drop=True)
+
+
+def _take(frame: Any, rows: list[int]) -> Any:
+    return frame.take(rows) if _is_arrow(frame) else frame.take(rows).reset_index(drop=True)
+
+
+def _concat(frames: list[Any]) -> Any:
+    if len(frames) == 1:
+        return frames[0]
+    if _is_arrow(frames[0]):
+        return pa.Table.from_batches(frames).combine_chunks().to_batches()[0]
+    import pandas as pd
+
+    joined = pd.concat(frames, ignore_index=True)
+    # Integers must not be rounded because a null has turned another batch's into floats.
+    for name in joined.columns[(joined.dtypes == "float64") & joined.columns.is_unique]:
+        if (joined[name].abs() >= 2**53).any() and any(f[name].dtype == "int64" for f in frames):
+            with suppress(TypeError, OverflowError):  # the floats are not whole numbers
+                parts = [frame[name].astype("Int64") for frame in frames]
+                joined[name] = pd.concat(parts, ignore_index=True)
+    return joined
+
+
+def _schema(frame: Any) -> Any:
+    return frame.schema if _is_arrow(frame) else list(frame.dtypes.items())
+
+
+def _column(frame: Any, name: str) -> list[Any]:
+    """Python values, with None for whatever is missing."""
+    names = frame.schema.names if _is_arrow(frame) else list(frame.columns)
+    if name not in names:
+        raise KeyError(f"There is no column {name!r}. The batch has {names}.")
+    if _is_arrow(frame):
+        floating = pa.types.is_floating(frame.schema.field(name).type)
+        listed: list[Any] = frame.column(name).to_pylist()
+        return [_NaN if value != value else value for value in listed] if floating else listed
+    column = frame[name]
+    values: list[Any] = column.tolist()
+    for row in column.isna().to_numpy().nonzero()[0]:
+        values[row] = None
+    return values
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return frozenset(map(_hashable, value.items()))
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_hashable, value))
+    if hasattr(value, "tolist"):
+        return _hashable(value.tolist())
+    if isinstance(value, bytearray):
+        return bytes(value)
+    return None if value != value else value
+
+
+def _keys(names: Sequence[str], frame: Any) -> list[Any]:
+    parts = []
+    for values in (_column(frame, name) for name in names):
+        if not set(map(type, values)) <= {int, float, str, bool, type(None)}:
+            values = list(map(_hashable, values))
+        # pandas turns a batch's integers into floats if one is null, so some come rounded.
+        if not _is_arrow(frame):
+            values = [float(v) if type(v) is int and abs(v) > 1 << 53 else v for v in values]
+        parts.append(values)
+    return parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
+
+
+class _ColumnBoundary(Boundary):
+    names: Sequence[str]
+
+    @classmethod
+    def on(cls, names: Sequence[str]) -> "_ColumnBoundary":
+        boundary = cls(
+            lambda frame: _keys(names, _rows(frame, 0, 1))[0],
+            lambda frame: _keys(names, _rows(frame, len(frame) - 1, len(frame)))[0],
+        )
+        boundary.names = names
+        return boundary
+
+
+class Batches(Records):
+    """Positions count rows, and a batch that is too large for one call is split."""
+
+    check_every = 0
+    max_buckets = 16  # a batch costs too much to be small
+    max_runs = 32
+
+    def __init__(self, function: str) -> None:
+        self._function = function
+
+    def rows(self, record: Any) -> int:
+        return len(record)
+
+    def reduce(self, value: Any) -> Any:
+        """Spills a batch as Arrow, unless it is a pandas frame that Arrow would change."""
+        if isinstance(value, pa.RecordBatch):
+            return _from_arrow, (_to_ipc(value), False)
+        if is_frame(value) and not _is_arrow(value) and _survives_arrow(value):
+            return _from_arrow, (_to_ipc(pa.Table.from_pandas(value, nthreads=1)), True)
+        return NotImplemented
+
+    def key(self, selector: Selector) -> Key:
+        names = self._names("key", selector)
+        return Key(partial(_deal, names), _ColumnBoundary.on(names).first)
+
+    def boundary(self, selector: Selector) -> Boundary:
+        return _ColumnBoundary.on(self._names("boundary", selector))
+
+    def order(self, selector: Selector, reverse: bool) -> Order:
+        names = self._names("sorted_by", selector)
+        return Order(partial(_merge, names, reverse), partial(_verified, names, reverse))
+
+    def pieces(
+        self, loop: ScaleLoop, records: Iterable[Any], boundary: Boundary | None
+    ) -> Iterable[Any]:
+        pieces = _small_enough(loop, records)
+        return _at_boundaries(pieces, boundary) if isinstance(boundary, _ColumnBoundary) else pieces
+
+    def length(self, records: Iterable[Any], count: int) -> int:
+        return sum(map(len, records))
+
+    def boundary_values(self, records: Iterable[Any], boundary: Boundary) -> Iterator[Any]:
+        assert isinstance(boundary, _ColumnBoundary)
+        return chain.from_iterable(_keys(boundary.names, frame) for frame in records)
+
+    def between(self, records: Iterable[Any], start: int, stop: int) -> Iterator[Any]:
+        for frame in records:
+            if start < len(frame) and stop > 0:
+                yield _rows(frame, max(start, 0), stop)
+            start, stop = start - len(frame), stop - len(frame)
+
+    def _names(self, option: str, selector: Selector) -> list[str]:
+        if callable(selector):
+            raise TypeError(
+                f"{self._function} runs on a DataFrame, where {option}= takes column names, such "
+                'as "user" or ["user", "day"], and not a function.'
+            )
+        return columns(selector)
+
+
+def _small_enough(loop: ScaleLoop, frames: Iterable[Any]) -> Iterator[Any]:
+    forced = loop.task.forced_lengths() if loop.forced else iter(())
+    for frame in frames:
+        start, length, weight = 0, len(frame), kernel.weigh(frame)
+        while True:
+            fits = max(length * loop.cap() // weight, 1)
+            stop = start + min(fits, next(forced, fits))
+            yield _rows(frame, start, stop)
+            if (start := stop) >= length:
+                break
+        del frame
+
+
+def _at_boundaries(frames: Iterator[Any], boundary: _ColumnBoundary) -> Iterator[Any]:
+    last: list[Any] = []
+    for frame in filter(len, frames):
+        if last and boundary.first(frame) == last[0]:
+            keys = _keys(boundary.names, frame)
+            same = next((row for row, key in enumerate(keys) if key != last[0]), len(keys))
+            yield _rows(frame, 0, same)
+            frame = _rows(frame, same, len(keys))
+        if len(frame):
+            last = [boundary.last(frame)]
+            yield frame
+
+
+def _deal(
+    names: list[str], frames: list[Any], positions: bytes | int, salt: int, fanout: int
+) -> Iterator[tuple[int, list[Any], bytes, int, int | None]]:
+    for _, alike in groupby(filter(len, frames), _schema):
+        frame = _concat(list(alike))
+        rows = list(zip(_keys(names, frame), count()))
+        if isinstance(positions, int):
+            own, positions = positions, positions + len(rows)
+        else:
+            own, positions = positions[: 8 * len(rows)], positions[8 * len(rows) :]  # type: ignore[assignment]
+        for index, dealt, places, _, only_hash in kernel.deal(rows, own, None, salt, fanout):
+            piece = _take(frame, list(map(itemgetter(1), dealt)))
+            yield index, [piece], places, kernel.weigh(piece), only_hash
+
+
+def _ranks(names: list[str], reverse: bool, frame: Any) -> list[tuple[Any, ...]]:
+    """Sort keys that put missing values last in either direction, as pandas and Arrow do."""
+    sign, parts = -1 if reverse else 1, []
+    for values in (_column(frame, name) for name in names):
+        parts.append([2 * sign if v is None else sign if v is _NaN else 0 for v in values])
+        parts.append(values)
+    return list(zip(*parts, strict=True))
+
+
+def _verified(
+    names: list[str], reverse: bool, frames: Iterable[Any], broken: Callable[[Any, Any], None]
+) -> Iterator[Any]:
+    def report(*ranks: tuple[Any, ...]) -> None:
+        broken(*(dict(zip(names, rank[1::2], strict=True)) for rank in ranks))
+
+    ranks: list[tuple[Any, ...]] = []
+    for frame in filter(len, frames):
+        step = min(max(len(frame) * RUN_BYTES // kernel.weigh(frame), 1), RUN_ROWS)
+        for start in range(0, len(frame), step):
+            piece = _rows(frame, start, start + step)
+            ranks = ranks[-1:] + _ranks(names, reverse, piece)
+            ranks = list(kernel.Merge((ranks,), None, reverse, report))
+            yield piece
+
+
+def _merge(names: list[str], reverse: bool, runs: tuple[Iterator[Any], ...]) -> Iterator[Any]:
+    def rows_of(frame: Any) -> Iterator[tuple[Any, Any, int, int]]:
+        weight = kernel.weigh(frame) // len(frame)
+        # In a box of its own, since a function may yield one frame several times.
+        return zip(_ranks(names, reverse, frame), repeat([frame]), count(), repeat(weight))
+
+    rows = tuple(chain.from_iterable(map(rows_of, run)) for run in runs)
+    chosen: list[tuple[Any, int]] = []
+    total = 0
+    for _, box, row, weight in kernel.Merge(rows, itemgetter(0), reverse):
+        chosen.append((box, row))
+        total += weight
+        if total >= RUN_BYTES or len(chosen) >= RUN_ROWS:
+            yield _gather(chosen)
+            chosen, total = [], 0
+    if chosen:
+        yield _gather(chosen)
+
+
+def _gather(chosen: list[tuple[Any, int]]) -> Any:
+    """One frame of these rows. Those that come from one box are neighbours there."""
+    spans: dict[int, list[Any]] = {}
+    for box, row in chosen:
+        spans.setdefault(id(box), [box[0], row, row])[2] = row + 1
+    shifts, length = {}, 0
+    for identity, (_, start, stop) in spans.items():
+        shifts[identity] = length - start
+        length += stop - start
+    joined = _concat([_rows(*span) for span in spans.values()])
+    return _take(joined, [shifts[id(box)] + row for box, row in chosen])
+
+
+def _survives_arrow(frame: Any) -> bool:
+    import numpy as np
+    import pandas as pd
+
+    return (
+        type(frame) is pd.DataFrame
+        and isinstance(frame.index, pd.RangeIndex)
+        and frame.columns.is_unique
+        and frame.columns.inferred_type == "string"
+        and all(
+            kind.kind in "biufM" if isinstance(kind, np.dtype) else kind.name == "str"
+            for kind in frame.dtypes
+        )
+    )
+
+
+def _to_ipc(data: Any) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, data.schema) as writer:
+        writer.write(data)
+    stream: bytes = sink.getvalue().to_pybytes()
+    return stream
+
+
+def _from_arrow(stream: bytes, to_pandas: bool) -> Any:
+    reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+    return reader.read_all().to_pandas(use_threads=False) if to_pandas else reader.read_next_batch()

@@ -1,0 +1,73 @@
+"""What a partition holds, as the contracts see it. `frames.Batches` is the other implementation."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from operator import itemgetter
+from typing import Any
+
+from spark_itask import kernel
+from spark_itask.runtime.record_format import RecordFormat
+from spark_itask.runtime.scale_loop import Boundary, ScaleLoop
+from spark_itask.spill.buckets import Dealer, by_value
+from spark_itask.spill.sorted_runs import Merger, by_key
+
+Selector = Callable[[Any], Any] | str | Sequence[str]
+"""A function of a record, or the names of columns."""
+
+
+def columns(selector: Any) -> list[str]:
+    names = [selector] if isinstance(selector, str) else selector
+    named = isinstance(names, (list, tuple)) and all(isinstance(name, str) for name in names)
+    return list(names) if named else []
+
+
+@dataclass(frozen=True)
+class Key:
+    dealer: Dealer
+    of: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Order:
+    merger: Merger
+    verified: Callable[[Iterable[Any], Callable[[Any, Any], None]], Iterator[Any]]
+    """Passes an output on, and calls the function with two neighbours that are out of order."""
+
+
+class Records(RecordFormat):
+    """Plain records. Column names select the fields of a Row or a dict."""
+
+    def key(self, selector: Selector) -> Key:
+        return Key(by_value(_getter(selector)), _getter(selector))
+
+    def boundary(self, selector: Selector) -> Boundary:
+        return Boundary(_getter(selector), _getter(selector))
+
+    def order(self, selector: Selector, reverse: bool) -> Order:
+        key = _getter(selector)
+        return Order(
+            by_key(key, reverse),
+            lambda output, broken: kernel.Merge((output,), key, reverse, broken),
+        )
+
+    def pieces(
+        self, loop: ScaleLoop, records: Iterable[Any], boundary: Boundary | None
+    ) -> Iterable[Any]:
+        """The input, in records between any two of which a cut may be wanted."""
+        return records
+
+    def length(self, records: Iterable[Any], count: int) -> int:
+        """The positions that `count` records take."""
+        return count
+
+    def boundary_values(self, records: Iterable[Any], boundary: Boundary) -> Iterator[Any]:
+        """One for each position. A cut may fall wherever it changes."""
+        return map(boundary.first, records)
+
+    def between(self, records: Iterable[Any], start: int, stop: int) -> Iterator[Any]:
+        return islice(records, start, stop)
+
+
+def _getter(selector: Selector) -> Callable[[Any], Any]:
+    return selector if callable(selector) else itemgetter(*columns(selector))

@@ -1,0 +1,162 @@
+"""Replay: a call that outgrows memory is aborted, and run again on half its input."""
+
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from types import FrameType
+from typing import Any
+
+from spark_itask import kernel
+from spark_itask.contracts.calls import Call, Calls
+from spark_itask.contracts.records import Records
+from spark_itask.contracts.reuse import safe_to_hold
+from spark_itask.runtime.scale_loop import Boundary, ScaleLoop
+from spark_itask.spill.partition import Partition
+from spark_itask.spill.spill_file import SpillFile
+
+_PACKAGE = kernel.__name__.partition(".")[0] + "."
+
+
+class _Abort(BaseException):
+    """Not an Exception, so that the function's own handlers let it through."""
+
+
+class _Staged:
+    """A call's input on disk, since the function may change the records that it is given."""
+
+    def __init__(self, loop: ScaleLoop, records: Iterable[Any]) -> None:
+        self._partition = Partition(SpillFile.of(loop))
+        self._partition.extend(records)
+        self._partition.serialize()
+        self.count, self.weight = len(self._partition), self._partition.weight
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self._partition.batches())
+
+
+class ReplayedCalls(Calls):
+    """Reads each call's input before the call, so that an abort never strikes upstream."""
+
+    def __init__(self, loop: ScaleLoop, call: Call, format: Records) -> None:
+        super().__init__(loop, call)
+        self._format = format
+
+    def consecutive(self, records: Iterable[Any], boundary: Boundary | None) -> Iterator[Any]:
+        loop, source = self._loop, iter(records)
+        pending = list(islice(source, 1))
+        waiting = [self._hold(loop.ahead(source, pending, boundary))]
+        while waiting:
+            staged = waiting.pop()
+            middle = self._middle(staged, boundary)
+            read_all = yield from self._run(staged, staged.weight, middle > 0)
+            if read_all is None:
+                halves = (middle, 1 << 62), (0, middle)
+                waiting += [self._hold(self._format.between(staged, *half)) for half in halves]
+                continue
+            if not read_all:
+                return
+            if not waiting and pending:
+                waiting.append(self._hold(loop.ahead(source, pending, boundary)))
+            if waiting:
+                loop.interrupted("force" if loop.forced else "slow start")
+
+    def _hold(self, records: Iterable[Any]) -> _Staged:
+        return _Staged(self._loop, records)
+
+    def _middle(self, staged: _Staged, boundary: Boundary | None) -> int:
+        """The cut nearest to the middle of a slice, or 0 if it has none."""
+        length = self._format.length(staged, staged.count)
+        if boundary is None:
+            return length // 2
+        best, previous = 0, None
+        for position, value in enumerate(self._format.boundary_values(staged, boundary)):
+            if position and value is not previous and value != previous:
+                if position >= length // 2:
+                    return best if best and length - 2 * best < 2 * position - length else position
+                best = position
+            previous = value
+        return best
+
+    def _run(
+        self, records: Iterable[Any], weight: int, divisible: bool, last: bool = False
+    ) -> Generator[Any, None, bool | None]:
+        """The call runs to its end with its output held back."""
+        loop, caller = self._loop, threading.get_ident()
+        raised: list[BaseException] = []
+
+        def check() -> None:
+            if threading.get_ident() != caller:
+                return  # an abort would kill a pool's thread, and the call would wait for ever
+            try:
+                if not divisible:
+                    loop.budget.require_fit()
+                elif loop.budget.is_past_hard_line():
+                    raise _Abort
+            except BaseException as error:
+                raised[:] = [error]
+                raise
+
+        restore_accumulators = loop.task.save_accumulators()
+        held = Partition(SpillFile.of(loop))
+        returned: list[Any] = []
+        try:
+            with loop.whole(records, check) as gate, _polling(check):
+                held.extend(safe_to_hold(loop, _output(self._call, gate, returned)))
+                if raised:
+                    raise raised.pop()  # a bare `except:` swallowed it, and perhaps a record too
+        except (MemoryError, _Abort) as error:
+            if not divisible:
+                raise
+            kernel.release_reserve()
+            traceback.clear_frames(error.__traceback__)
+        else:
+            yield returned.pop() if returned else held.drain()
+            return gate.ended
+        del held
+        raised.clear()
+        restore_accumulators()
+        loop.aborted(weight)
+        return None
+
+
+def _output(call: Call, records: Iterator[Any], returned: list[Any]) -> Iterator[Any]:
+    """What the call gives. If that is not records, it goes to `returned`."""
+    output = call(records)
+    try:
+        output = iter(output)
+    except TypeError:
+        returned.append(output)
+    else:
+        yield from output
+
+
+def _in_the_function(frame: FrameType | None) -> bool:
+    """Whether an exception here would unwind only the function, and none of the runtime."""
+    while frame and not frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+        frame = frame.f_back
+    if frame and frame.f_code is Call.__call__.__code__:
+        frame = frame.f_back
+    return frame is not None and frame.f_code is _output.__code__
+
+
+@contextmanager
+def _polling(check: Callable[[], None]) -> Iterator[None]:
+    """Runs `check` on a timer of CPU time, to catch growth after the input has ended."""
+    if threading.current_thread() is not threading.main_thread() or (
+        signal.getsignal(signal.SIGPROF) is not signal.SIG_DFL
+    ):
+        yield
+        return
+    signal.signal(signal.SIGPROF, lambda _, frame: check() if _in_the_function(frame) else None)
+    signal.siginterrupt(signal.SIGPROF, False)
+    signal.setitimer(signal.ITIMER_PROF, 0.002, 0.002)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        # Ignoring discards a signal still on its way, which by default would end the process.
+        signal.signal(signal.SIGPROF, signal.SIG_IGN)
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)

@@ -1,0 +1,202 @@
+"""The memory that one ITask may use now, and what it does when that is not enough.
+
+An ITask works in stretches: a call, or the merge of one bucket. `growth` is what the worker has
+gained since the stretch began, and `room` is how far that may go.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from spark_itask import kernel
+from spark_itask.errors import CannotFitError
+from spark_itask.runtime import limits
+from spark_itask.runtime.counters import Sample
+from spark_itask.runtime.ledger import Rank
+from spark_itask.runtime.monitor import Signal, Watch
+from spark_itask.runtime.scheduler import Decision
+from spark_itask.runtime.task import Task
+from spark_itask.runtime.worker import current_worker
+
+SHARE = 0.45
+"""The part of the available memory that is room. The rest lets a dict double its table."""
+HARD_LINE = 0.8
+"""The part at which a call that can be replayed is aborted."""
+MIN_ROOM = 1 << 20
+CONSULT_EVERY = 0.02
+SAMPLE_EVERY = 0.1
+MAKE_IT_SMALLER = "Make it smaller"
+
+_REMEDIES = {
+    limits.ADDRESS_SPACE: "raise spark.executor.pyspark.memory (it is divided among the cores)",
+    limits.SETTING: "raise spark.itask.memory",
+    limits.FREE_MEMORY: "run on a machine with more free memory",
+}
+
+
+class MemoryBudget:
+    def __init__(self, name: str, task: Task) -> None:
+        self.name, self.task = name, task
+        self.worker = current_worker()
+        self.rank = Rank.ORDINARY
+        self.room = self._available = MIN_ROOM
+        self.must_park = False
+        self._expected = self._consulted = self._sampled = 0.0
+        self._subject: Callable[[], str | None] | None = None
+        self._position: Callable[[], tuple[str, str]] | None = None
+
+    def open(self, position: Callable[[], tuple[str, str]]) -> None:
+        """`position` gives an error its subject and advice, when `naming` has none."""
+        self._position = position
+        self._watch = self._recent = self.worker.monitor.watch()
+        self.worker.enter(self)
+        try:
+            self.admit()
+            self.worker.announce(self.task)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.worker.leave(self)
+        # These refer back to the ITask, and the cycle would keep those upstream open.
+        self._subject = self._position = None
+
+    @property
+    def growth(self) -> int:
+        """At the monitor's last reading."""
+        return self._watch.growth
+
+    def admit(self) -> None:
+        """Starts a new stretch of work. It may park the task first."""
+        self._watch, self._expected = self.worker.monitor.watch(), 0
+        self._consult()
+        if self.must_park:
+            self.worker.manager.reduce()
+            self.worker.monitor.reclaim(collect=False)
+            kernel.trim()
+            self._watch = self.worker.monitor.watch()
+            began = time.monotonic()
+            self._publish()
+            self.worker.scheduler.park(self.name, self._reserve)
+            self.task.count(self.name, "parks")
+            self.task.count(self.name, "seconds_parked", time.monotonic() - began)
+
+    def begin_call(self) -> None:
+        """At a call's first record. What the function loaded before it is not the slice's doing."""
+        self._watch = self.worker.monitor.watch()
+        if self._watch.resident > self.worker.scheduler.row.base + MIN_ROOM:
+            self._consult()
+
+    def expect(self, growth: float) -> None:
+        """Reserves memory for a peak that will come after the call has read its input."""
+        self._expected = growth
+
+    def end_call(self, records: int) -> Watch:
+        """Frees what the call has left, and gives its use of memory."""
+        monitor, watch = self.worker.monitor, self._watch
+        monitor.reclaim(collect=False)
+        least_need = watch.peak_growth if records == 1 else 0
+        self.worker.scheduler.row.need = least_need * 5 // 4
+        if self.worker.scheduler.limit.source == limits.SETTING:
+            self._refuse_beyond_limit(least_need)
+        if watch.growth > max(self.room // 2, 8 * MIN_ROOM):
+            monitor.reclaim(collect=True)
+        return watch
+
+    def abort_call(self) -> None:
+        self.worker.monitor.reclaim(collect=True)
+        self.worker.monitor.restart()
+
+    def end_input(self) -> None:
+        """A task that is nearly done is among the last to be parked."""
+        self.rank = Rank.FINISHING
+
+    def begin_merging(self) -> None:
+        """For after the last call. The room that its memory took is better used on fewer passes."""
+        self.rank = Rank.MERGER
+        kernel.trim()
+        self.admit()
+
+    def pressed(self) -> bool:
+        """Whether the task should let go of what it has built. Waiting data is spilled first."""
+        self.worker.monitor.read()
+        if (now := time.monotonic()) - self._consulted > CONSULT_EVERY:
+            self._consult()
+            if now - self._sampled > SAMPLE_EVERY:
+                self.sample()
+        if self._watch.signal(self.room) is Signal.GROW:
+            return False
+        if self.worker.manager.reduce():
+            self.worker.monitor.reclaim(collect=False)
+        return self._watch.signal(self.room) is Signal.REDUCE
+
+    def is_past_hard_line(self) -> bool:
+        return self.pressed() and self.growth > max(self._available * HARD_LINE, self.room)
+
+    def require_fit(self) -> None:
+        """For work that cannot be cut: makes what room it can, and fails past the whole limit."""
+        if self.pressed():
+            self._refuse_beyond_limit(self.growth)
+
+    @contextmanager
+    def naming(self, subject: Callable[[], str | None]) -> Iterator[None]:
+        """Names what the block holds. After an error the name stays, for `cannot_fit`."""
+        outer, self._subject = self._subject, subject
+        yield
+        self._subject = outer
+
+    def cannot_fit(self) -> CannotFitError:
+        limit = self.worker.limit()
+        subject, advice = self._subject() if self._subject else None, MAKE_IT_SMALLER
+        if subject is None and self._position:
+            subject, advice = self._position()
+        remedy = _REMEDIES.get(limit.source, "raise spark.executor.memoryOverhead")
+        return CannotFitError(
+            f"{self.name} ran out of memory in {self.task.label}: {subject} cannot fit in "
+            f"{limit}. {advice}, or {remedy}."
+        )
+
+    def sample(self, interrupted: bool = False) -> None:
+        """Adds a point to the report's timeline."""
+        recent, self._recent = self._recent, self.worker.monitor.watch()
+        limit, tally = self.worker.limit(), self.task.tally
+        mapped = limit.source == limits.ADDRESS_SPACE
+        memory = recent.peak_address_space if mapped else recent.peak_resident
+        worker = f"{os.uname().nodename}:{self.worker.pid}"
+        tally.note_sample(Sample(time.time(), memory, limit.bytes, interrupted, self.name, worker))
+        tally.peaks[self.name] = max(tally.peaks[self.name], recent.peak_resident)
+        self._sampled = time.monotonic()
+
+    def _refuse_beyond_limit(self, growth: int) -> None:
+        limit = self.worker.scheduler.limit
+        # The overhead is a guess: a heap that is not full leaves more.
+        if growth > limit.bytes * (1 if limit.source == limits.SETTING else 0.9) and (
+            limit.source != limits.OVERHEAD
+        ):
+            raise self.cannot_fit()
+
+    def _publish(self) -> None:
+        row = self.worker.scheduler.row
+        row.resident = self.worker.monitor.resident
+        row.base = min(self._watch.resident, row.resident)
+        ranks = (itask.rank for itask in self.worker.running)
+        row.rank = Rank.BARRIER if self.task.barrier else min(ranks)
+
+    def _consult(self) -> None:
+        self._publish()
+        self.worker.scheduler.consult(self._reserve)
+        self._consulted = time.monotonic()
+
+    def _reserve(self, decision: Decision) -> int:
+        """Takes the scheduler's decision, and answers with the most that this stretch may reach."""
+        worker = self.worker
+        self.must_park, self._available = not decision.run, decision.available
+        if limit := worker.monitor.address_limit:
+            self._available = min(self._available, limit.bytes - self._watch.address_space)
+        self.room = max(int(self._available * SHARE / len(worker.running) ** 0.5), MIN_ROOM)
+        worker.manager.max_held = 0 if self.task.settings.force_interrupts else self.room // 3
+        planned = self.room if decision.run else 0
+        most = max(planned, min(self._expected, 2 * self.room), self.growth)
+        return worker.scheduler.row.base + int(1.5 * most)

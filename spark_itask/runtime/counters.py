@@ -1,0 +1,117 @@
+"""What the runtime counts in a task, and the frozen totals that users see."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from spark_itask.runtime.limits import Limit
+
+TIMELINE_LENGTH = 2000
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One worker's memory since its previous sample, in the measure that its limit counts."""
+
+    time: float
+    memory: int
+    limit: int
+    interrupted: bool
+    function: str
+    worker: str
+
+
+@dataclass(frozen=True)
+class FunctionStats:
+    """Totals over the successful tasks. `peak_memory` is the most that one worker had resident."""
+
+    tasks: int = 0
+    calls: int = 0
+    records: int = 0
+    interrupts: int = 0
+    replays: int = 0
+    spills: int = 0
+    bytes_spilled: int = 0
+    parks: int = 0
+    seconds_parked: float = 0.0
+    peak_memory: int = 0
+    counters: Mapping[str, float] = field(default_factory=dict)
+    """Everything else that was counted, such as the interrupts by their cause."""
+
+
+@dataclass(frozen=True)
+class Stats(FunctionStats):
+    """The totals of an application, and the same for each function."""
+
+    functions: Mapping[str, FunctionStats] = field(default_factory=dict)
+    limit: Limit | None = None
+    """The tightest that any task ran under."""
+    timeline: tuple[Sample, ...] = field(default=(), repr=False)
+
+
+class Tally:
+    """The counters of one task while it runs, and their sum on the driver."""
+
+    def __init__(self) -> None:
+        self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.peaks: Counter[str] = Counter()
+        self.limit: Limit | None = None
+        self.timeline: list[Sample] = []
+
+    def note_limit(self, limit: Limit | None) -> None:
+        if limit and (self.limit is None or limit.bytes < self.limit.bytes):
+            self.limit = limit
+
+    def note_sample(self, sample: Sample) -> None:
+        self.timeline.append(sample)
+        if len(self.timeline) > TIMELINE_LENGTH:
+            self.timeline = _thinned(self.timeline)
+
+    def add(self, other: "Tally") -> "Tally":
+        for function, counts in other.counts.items():
+            self.counts[function].update(counts)
+        self.peaks |= other.peaks
+        self.note_limit(other.limit)
+        for sample in other.timeline:
+            self.note_sample(sample)
+        return self
+
+    def freeze(self) -> Stats:
+        counts = {function: Counter(own) for function, own in list(self.counts.items())}
+        functions = {
+            function: FunctionStats(**_arguments(own, self.peaks[function]))
+            for function, own in counts.items()
+        }
+        return Stats(
+            **_arguments(sum(counts.values(), Counter()), max(self.peaks.values(), default=0)),
+            functions=functions,
+            limit=self.limit,
+            timeline=tuple(sorted(self.timeline, key=lambda sample: sample.time)),
+        )
+
+
+def _thinned(timeline: list[Sample]) -> list[Sample]:
+    """Half as many samples or fewer, evenly in time. Peaks and the marks of interrupts survive."""
+    times = [sample.time for sample in timeline]
+    workers = len({sample.worker for sample in timeline})
+    apart = workers <= TIMELINE_LENGTH // 40  # else keep the fullest worker of each moment
+    start, span = min(times), max(times) - min(times) or 1
+    bins = TIMELINE_LENGTH // 2 // (workers if apart else 1) - 1
+    groups = defaultdict(list)
+    for sample in timeline:
+        groups[apart and sample.worker, int((sample.time - start) / span * bins)].append(sample)
+    return [
+        replace(
+            max(group, key=lambda sample: sample.memory),
+            interrupted=any(sample.interrupted for sample in group),
+        )
+        for group in groups.values()
+    ]
+
+
+def _arguments(counts: Mapping[str, float], peak: int) -> dict[str, Any]:
+    named = {field.name for field in fields(FunctionStats)}
+    others = {name: count for name, count in counts.items() if name not in named}
+    known = {name: count for name, count in counts.items() if name in named}
+    return {**known, "peak_memory": peak, "counters": others}

@@ -1,0 +1,286 @@
+"""The scale loop: hands a task its input in slices that end when memory runs short.
+
+A slice ends as any iterator does. The task finishes as usual, which releases its locals and the
+input it has read, and the next slice starts at the first record that it has not seen.
+"""
+
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from types import TracebackType
+from typing import Any
+
+from spark_itask import kernel
+from spark_itask.errors import CannotFitError, SpillError, brief
+from spark_itask.kernel import Gate
+from spark_itask.runtime.budget import MAKE_IT_SMALLER, MemoryBudget
+from spark_itask.runtime.ceiling import Ceiling
+from spark_itask.runtime.monitor import Watch
+from spark_itask.runtime.record_format import RecordFormat
+from spark_itask.runtime.slow_start import FIRST, Footprint, SlowStart
+from spark_itask.runtime.task import Task
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The part of the partition that one call sees."""
+
+    offset: int = 0
+    """How many records, or rows of a DataFrame, went to earlier calls."""
+    is_first: bool = True
+
+
+@dataclass
+class Boundary:
+    """A cut may fall only where a record's `first` value is not its predecessor's `last`."""
+
+    first: Callable[[Any], Any]
+    last: Callable[[Any], Any]
+
+
+class ScaleLoop:
+    """One ITask's run, as a context manager. A MemoryError leaves it as a CannotFitError.
+
+    Without `slow_start`, only real pressure cuts a slice: for tasks that peak while they read.
+    Without `ceiling`, slices may grow too: for a task that ends only when one takes all the input.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        task: Task,
+        *,
+        slow_start: bool = True,
+        ceiling: bool = True,
+        cuts: bool = True,
+    ) -> None:
+        self.name, self.task = name, task
+        self.budget = MemoryBudget(name, task)
+        self.format = RecordFormat()
+        self.forced = task.settings.force_interrupts
+        self.slice = Slice()
+        self._cuts = cuts and task.cuts
+        self._slow_start = SlowStart() if slow_start else None
+        self._ceiling = Ceiling() if ceiling else None
+        self._last_call = Footprint()
+        self._all_calls: Watch | None = None
+        self._forced_lengths = task.forced_lengths() if self.forced else None
+        self._gate: Gate | None = None
+        self._further_rows = 0  # of the records that the gate has passed, beyond one each
+        self._more_follows = True
+        self._long_run: tuple[Any, int] | None = None  # the boundary value that delays a cut
+
+    def __enter__(self) -> "ScaleLoop":
+        self.count("tasks")
+        self.budget.open(self._position)
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        out_of_memory = isinstance(error, MemoryError)
+        if out_of_memory:
+            kernel.release_reserve()
+            traceback.clear_frames(trace)
+        try:
+            self.budget.sample()
+            if out_of_memory and not isinstance(error, CannotFitError):
+                raise self.budget.cannot_fit() from error
+        finally:
+            self.budget.close()
+            self._gate = None  # it refers back to the loop
+
+    def read_as(self, format: RecordFormat) -> None:
+        """For before the first slice."""
+        self.format = format
+
+    def count(self, counter: str) -> None:
+        self.task.count(self.name, counter)
+
+    def cap(self) -> int:
+        """The weight of input that one call may have."""
+        if not (self._cuts and self._ceiling):
+            return 1 << 62
+        most = self._ceiling.weight
+        return min(self._slow_start.cap(self.budget.room), most) if self._slow_start else most
+
+    def forced_length(self) -> int | None:
+        """The records in the next slice under spark.itask.forceInterrupts."""
+        return next(self._forced_lengths, None) if self._forced_lengths else None
+
+    def slices(self, records: Iterable[Any], boundary: Boundary | None = None) -> Iterator[Gate]:
+        """Consecutive slices: one if there are no records, and otherwise none that is empty.
+
+        A slice's `cut` says that another follows. Let go of what it built before asking for that
+        one. A slice that is not read to its end is the last.
+        """
+        source, self._more_follows = iter(records), False
+        pending = list(islice(source, 1))
+        while True:
+            cutter = _Cutter(self, boundary)
+            gate = Gate(source, cutter.check, pending)
+            with self._call(gate):
+                yield gate
+            if not gate.cut:
+                return
+            self.interrupted(cutter.cause)
+
+    @contextmanager
+    def whole(
+        self, records: Iterable[Any], check: Callable[[], None], last: bool = False
+    ) -> Iterator[Gate]:
+        """A slice that cannot be cut. `check` runs every so often while it is read."""
+        self._more_follows = not last
+
+        def on_record(gate: Gate, record: Any, weight: int) -> bool:
+            self._before_record(gate, weight)
+            check()
+            self._pass_record(record)
+            return False
+
+        gate = Gate(iter(records), on_record, [])
+        with self._call(gate):
+            yield gate
+
+    def ahead(self, source: Iterator[Any], pending: list[Any], boundary: Boundary | None) -> Gate:
+        """The next slice, to be stored for a later call. What follows it waits in `pending`."""
+        return Gate(source, _Cutter(self, boundary).check, pending)
+
+    def aborted(self, weight: int) -> None:
+        """Forgets a call on `weight` of input that did not fit. The next gets half at most."""
+        self.count("replays")
+        self._gate = None
+        self._cuts = True  # even in `check`'s whole run, or the same call would be tried for ever
+        self.budget.abort_call()
+        self.interrupted("replay")
+        if self._slow_start:
+            self._slow_start.halve(weight, self.budget.room)
+
+    def is_only_call(self) -> bool:
+        """Whether the present call is known to have had the whole partition."""
+        ended = self._gate is not None and self._gate.ended
+        return ended and self.slice.is_first and not self._more_follows
+
+    def interrupted(self, cause: str) -> None:
+        """Counts an interrupt, and waits until the scheduler lets the task go on."""
+        self.count("interrupts")
+        self.count(f"interrupts by {cause}")
+        self.budget.sample(interrupted=True)
+        self.budget.admit()
+
+    def _is_full(self) -> bool:
+        return self.budget.pressed()
+
+    def _position(self) -> tuple[str, str]:
+        """What the call was reading when it ran out of memory, and what to do about that."""
+        if self._long_run:
+            value, position = self._long_run
+            run = f"the run of records with the boundary value {brief(value)}"
+            return f"{run}, at position {position},", MAKE_IT_SMALLER
+        gate, read = self._gate, self._read_so_far()
+        subject = f"the record at position {self.slice.offset + max(read - 1, 0)}"
+        if gate and not (gate.cut or gate.ended):
+            subject += " or the next"
+        if gate and gate.count > 1:
+            advice = "Use replay=True if the function has no side effects, make it hold less"
+            return f"{subject}, with the {read - 1} before it in the same call,", advice
+        return subject, MAKE_IT_SMALLER
+
+    @contextmanager
+    def _call(self, gate: Gate) -> Iterator[None]:
+        self._gate, self._further_rows = gate, 0
+        self.count("calls")
+        try:
+            yield
+        except GeneratorExit:
+            self.task.count(self.name, "records", self._read_so_far())
+            raise
+        if isinstance(gate.error, (SpillError, MemoryError)):
+            raise gate.error  # the function swallowed it, and has not seen all its input
+        watch = self.budget.end_call(read := self._read_so_far())
+        self.task.count(self.name, "records", read)
+        self.slice = Slice(self.slice.offset + read, is_first=False)
+        self._gate = None
+        self._learn(gate.weight, watch)
+
+    def _learn(self, weight: int, watch: Watch) -> None:
+        # What is kept is read as a level. A sum of each call's growth would drift upwards, since
+        # mapped and resident memory rise at different times, and either may fall between calls.
+        peak, self._all_calls = watch.peak_growth, self._all_calls or watch
+        self._all_calls.lower_start()
+        call = Footprint(weight, peak, self._last_call.kept, self._all_calls.growth)
+        self._last_call = call
+        if self._slow_start:
+            self._slow_start.learn(call)
+        if self._ceiling:
+            self._ceiling.learn(call, self.budget.room)
+
+    def _read_so_far(self) -> int:
+        return self._gate.count + self._further_rows if self._gate else 0
+
+    def _before_record(self, gate: Gate, weight: int) -> None:
+        if not gate.count:
+            self.budget.begin_call()
+        if self._slow_start and gate is self._gate:
+            self.budget.expect(self._slow_start.density * gate.weight)
+        gate.due = gate.weight + weight + min(self.format.check_every, self.budget.room // 8)
+
+    def _pass_record(self, record: Any) -> None:
+        self._further_rows += self.format.rows(record) - 1
+
+
+class _Cutter:
+    """Decides where one slice ends."""
+
+    def __init__(self, loop: ScaleLoop, boundary: Boundary | None) -> None:
+        self.cause = ""
+        self._loop, self._boundary = loop, boundary
+        self._length = loop.forced_length()
+        self._heavy = loop.format.check_every // 64  # a record that is worth a look at memory
+        # The gate does not ask about every record, so `_last` counts only at `_last_count`.
+        self._last: Any = None
+        self._last_count = -1
+
+    def check(self, gate: Gate, record: Any, weight: int) -> bool:
+        loop = self._loop
+        loop._before_record(gate, weight)
+        if gate.count and loop._cuts and not self.cause:
+            self.cause = self._cause(gate, weight)
+        if self.cause and self._may_cut_before(gate, record, weight):
+            return True
+        if self._boundary:
+            self._last, self._last_count = self._boundary.last(record), gate.count + 1
+        loop._pass_record(record)
+        gate.due = 0 if self.cause or self._length else min(gate.due, loop.cap())
+        return False
+
+    def _cause(self, gate: Gate, weight: int) -> str:
+        loop, budget = self._loop, self._loop.budget
+        if self._length:
+            if gate.count >= self._length:
+                return "force"
+            if gate.count % 64 and weight < self._heavy:
+                return ""
+        if loop._is_full() or (loop._ceiling and gate.weight + weight > loop._ceiling.weight):
+            return "pressure"
+        if budget.must_park:
+            return "the scheduler"
+        if loop._slow_start:
+            held = budget.growth if loop.slice.is_first else 0
+            if gate.weight + weight > loop.cap() or held > max(2 * FIRST * budget.room, 2 << 20):
+                return "slow start"
+        return ""
+
+    def _may_cut_before(self, gate: Gate, record: Any, weight: int) -> bool:
+        if self._boundary is None:
+            return True
+        loop, value = self._loop, self._boundary.first(record)
+        if gate.count == self._last_count and value is not self._last and value != self._last:
+            loop._long_run = None
+            return True
+        loop._long_run = value, loop.slice.offset + loop._read_so_far()
+        if not gate.count % 64 or weight > self._heavy:
+            loop.budget.require_fit()
+        return False

@@ -1,0 +1,74 @@
+"""What the runtime knows of the task attempt that it runs in."""
+
+import random
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from _spark_plugin.settings import Settings
+from spark_itask.runtime.counters import Tally
+
+
+def forced_lengths(seed: int = 0) -> Iterator[int]:
+    """Slices of one record at first, then of about an eighth of what has gone before."""
+    lengths, total = random.Random(seed), 0
+    while True:
+        length = lengths.randint(1, 1 + total // 4 + seed % 4)
+        total += length
+        yield length
+
+
+def is_frame(value: object) -> bool:
+    """Whether it is a pandas or Arrow table, without importing either."""
+    return hasattr(type(value), "columns") and any(
+        kind.__module__.startswith(("pandas", "pyarrow")) for kind in type(value).__mro__
+    )
+
+
+@dataclass
+class Task:
+    """The defaults describe a call outside Spark."""
+
+    settings: Settings = field(default_factory=Settings)
+    tally: Tally = field(default_factory=Tally)
+    attempt: int | None = None
+    label: str = "this call"
+    barrier: bool = False
+    tabular: bool = False
+    """The records are the batches of a DataFrame, which may be split by rows."""
+    cuts: bool = True
+    """False gives the result that `check` compares the others with."""
+    overhead: int | None = None
+    directories: tuple[str, ...] = field(default_factory=lambda: (tempfile.gettempdir(),))
+    forced_lengths: Callable[[], Iterator[int]] = forced_lengths
+    report_spill: Callable[[int, int], None] = lambda in_memory, on_disk: None
+    save_accumulators: Callable[[], Callable[[], None]] = lambda: lambda: None
+
+    def count(self, function: str, counter: str, amount: float = 1) -> None:
+        """Adds to one of a function's counters in `stats(sc)`."""
+        self.tally.counts[function][counter] += amount  # type: ignore[assignment]
+
+    def log(self, message: str) -> None:
+        """Writes to the executor's log. Outside Spark nobody has asked for one."""
+        if self.attempt is not None:
+            print(f"spark-itask: {message}", file=sys.stderr, flush=True)
+
+
+_simulated: ContextVar[Task | None] = ContextVar("simulated", default=None)
+
+
+def simulated_task() -> Task | None:
+    return _simulated.get()
+
+
+@contextmanager
+def simulate(task: Task) -> Iterator[Task]:
+    """Makes the ITasks that start in this block run as part of `task`."""
+    token = _simulated.set(task)
+    try:
+        yield task
+    finally:
+        _simulated.reset(token)

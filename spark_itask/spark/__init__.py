@@ -1,0 +1,10 @@
+"""The Spark adapter, and the only part of this package that uses PySpark's private names.
+
+driver          starts the plugin in an application, and sends TaskConfig with each function
+executor        describes the running task attempt to the runtime
+rdd, patch      the replaced methods of RDD, and how they are installed
+stages          what those methods run in workers
+repartitioning  stock's frames for repartition
+unordered       tells Spark of output whose order may change on a retry
+overhead        the memory that an executor's container has beside the JVM's heap
+"""

@@ -1,0 +1,98 @@
+"""Starts the plugin in an application, and sends its settings along with each function."""
+
+import json
+import sys
+import threading
+from typing import Any
+
+from _spark_plugin import settings, worker_start
+from _spark_plugin.settings import TASK_NAMES, Settings
+from _spark_plugin.version import guarded, lend_python
+from spark_itask.runtime.counters import Stats, Tally
+from spark_itask.spark import executor
+from spark_itask.spark.overhead import overhead_allowance
+
+_lock = threading.Lock()
+
+
+def start_jvm() -> None:
+    """Without a context, and so without its settings."""
+    from pyspark import SparkContext
+
+    SparkContext._ensure_initialized()
+
+
+def prepare(sc: Any) -> None:
+    """Refuses bad settings before the application starts."""
+    settings.check(dict(sc._conf.getAll()), "spark.itask.")
+
+
+def start(sc: Any) -> None:
+    # For functions that a worker imports by itself, which no TaskConfig comes with.
+    sc.environment[executor.ENVIRONMENT] = json.dumps(_application(sc))
+    if (chosen := Settings.read(dict(sc._conf.getAll()))).operators:
+        from spark_itask.spark import patch, rdd
+
+        worker_start.request(chosen, sc.environment)
+        patch.install(sc, rdd.REPLACEMENTS)
+
+
+def _application(sc: Any) -> dict[str, Any]:
+    """What workers must know of this application."""
+    with _lock:
+        if not hasattr(sc, "_itask_application"):
+            lend_python(sc)
+            conf = dict(sc._conf.getAll())
+            sc._itask_tally = sc.accumulator(Tally(), executor.TallyParam())
+            sc._itask_application = {
+                "conf": {name: conf[name] for name in TASK_NAMES if name in conf},
+                "overhead": overhead_allowance(conf),
+                "accumulator": sc._itask_tally.aid,
+            }
+    application: dict[str, Any] = sc._itask_application
+    return application
+
+
+def stats(sc: Any) -> Stats:
+    """The counters of the application's finished tasks. Takes a SparkContext or a SparkSession."""
+    if type(sc).__module__.startswith("pyspark.sql.connect"):
+        raise TypeError(
+            "Spark Connect has no SparkContext to bring counters back, so there are no stats. "
+            "Spills show in the Spark UI, and the limit in the executor's log."
+        )
+    sc = getattr(sc, "sparkContext", sc)
+    if not hasattr(sc, "_conf"):
+        raise TypeError(f"stats() takes a SparkContext or a SparkSession, not {sc!r:.80}.")
+    tally: Tally = sc._itask_tally.value if hasattr(sc, "_itask_tally") else Tally()
+    return tally.freeze()
+
+
+def expect_unordered() -> None:
+    """For when such a function is defined: `repartition` itself may be the first to pickle it."""
+    if "pyspark" in sys.modules:
+        from spark_itask.spark.unordered import patch_coalesce
+
+        patch_coalesce()
+
+
+class Courier:
+    """Pickled with a function, it brings the application's settings and counters to the task.
+
+    `ordered` is False if the order of the function's output depends on where it is interrupted.
+    """
+
+    def __init__(self, ordered: bool = True) -> None:
+        self._ordered = ordered
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
+        sc = getattr(context, "_active_spark_context", None)
+        if sc and not self._ordered:
+            expect_unordered()
+            sc._itask_unordered = True
+        return guarded(_deliver, _application(sc) if sc else {})
+
+
+def _deliver(application: dict[str, Any]) -> Courier:
+    executor.delivered.update(application)
+    return Courier()

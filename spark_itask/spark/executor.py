@@ -1,0 +1,116 @@
+"""Describes the task attempt that a worker is running, for the runtime."""
+
+import copy
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from _spark_plugin import collector
+from _spark_plugin.settings import TASK_NAMES, Settings
+from spark_itask.runtime.counters import Tally
+from spark_itask.runtime.task import Task, simulated_task
+
+ENVIRONMENT = "SPARK_ITASK_APPLICATION"
+delivered: dict[str, Any] = {}
+"""What the latest TaskConfig has brought."""
+_task: Task | None = None
+
+
+class TallyParam:
+    def zero(self, tally: Tally) -> Tally:
+        return Tally()
+
+    def addInPlace(self, total: Tally, tally: Tally) -> Tally:
+        return total.add(tally)
+
+
+def current_task() -> Task:
+    """The simulated task, or else Spark's. Outside both, a new one with the defaults."""
+    return simulated_task() or (_spark_task() if "pyspark" in sys.modules else None) or Task()
+
+
+def _spark_task() -> Task | None:
+    from pyspark import TaskContext
+
+    global _task
+    context = TaskContext.get()
+    if context is None:
+        return None
+    if _task is None or _task.attempt != context.taskAttemptId() or _is_stale(_task.tally):
+        _task = _describe(context)
+    return _task
+
+
+def _is_stale(tally: Tally) -> bool:
+    """One attempt can use a worker twice, and each use starts with no accumulators."""
+    from pyspark.accumulators import _accumulatorRegistry
+
+    return all(known._value is not tally for known in _accumulatorRegistry.values())
+
+
+def _describe(context: Any) -> Task:
+    from pyspark import BarrierTaskContext
+    from pyspark.accumulators import _deserialize_accumulator
+
+    application = {**json.loads(os.environ.get(ENVIRONMENT, "{}")), **delivered}
+    # A SparkSession's settings reach its tasks as local properties, under Spark Connect too.
+    local = {name: value for name in TASK_NAMES if (value := context.getLocalProperty(name))}
+    tally = Tally()
+    if "accumulator" in application:
+        param: Any = TallyParam()
+        tally = _deserialize_accumulator(application["accumulator"], tally, param)._value
+    task = Task(
+        settings=Settings.read({**application.get("conf", {}), **local}),
+        tally=tally,
+        attempt=context.taskAttemptId(),
+        label=f"partition {context.partitionId()} of stage {context.stageId()}",
+        barrier=isinstance(context, BarrierTaskContext),
+        tabular=_reads_batches(context),
+        overhead=application.get("overhead"),
+        report_spill=_report_spill,
+        save_accumulators=_save_accumulators,
+    )
+    collector.allow(task.settings.tune_gc)
+    if directories := os.environ.get("SPARK_LOCAL_DIRS"):
+        task.directories = tuple(directories.split(","))
+    return task
+
+
+def _reads_batches(context: Any) -> bool:
+    """Whether it is a mapInPandas or a mapInArrow. An RDD's records may be frames, but stay whole.
+
+    The start-up hook has the worker say so. A worker without the hook or the daemon knows only
+    whether its task is part of a DataFrame's query.
+    """
+    from pyspark.rdd import PythonEvalType
+
+    if not hasattr(context, "_has_eval_type"):
+        return context.getLocalProperty("spark.sql.execution.id") is not None
+    kinds = PythonEvalType.SQL_MAP_PANDAS_ITER_UDF, PythonEvalType.SQL_MAP_ARROW_ITER_UDF
+    return context.getLocalProperty("spark.itask.evalType") in map(str, kinds)
+
+
+def _report_spill(in_memory: int, on_disk: int) -> None:
+    from pyspark import shuffle
+
+    shuffle.MemoryBytesSpilled += in_memory
+    shuffle.DiskBytesSpilled += on_disk
+
+
+def _save_accumulators() -> Callable[[], None]:
+    """Returns the function that puts the user's accumulators back to their present values."""
+    from pyspark.accumulators import _accumulatorRegistry
+
+    saved = [
+        (accumulator, copy.deepcopy(accumulator._value))
+        for accumulator in _accumulatorRegistry.values()
+        if not isinstance(accumulator._value, Tally)
+    ]
+
+    def restore() -> None:
+        for accumulator, value in saved:
+            accumulator._value = value
+
+    return restore

@@ -1,0 +1,138 @@
+"""Spills by the hash of a key, so that all records of a key come back together and in order."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from spark_itask import kernel
+from spark_itask.spill.spill_file import Extents, SpillFile
+from spark_itask.spill.storage import StorageOwner
+
+FANOUT = 128
+Dealer = Callable[
+    [list[Any], bytes | int, int, int], Iterable[tuple[int, list[Any], bytes, int, int | None]]
+]
+
+
+def by_hash(key: Callable[[Any], Any] | None) -> Dealer:
+    """Deals by `key(record)`, or for None by a pair's first item."""
+    return lambda records, positions, salt, fanout: kernel.deal(
+        records, positions, key, salt, fanout
+    )
+
+
+def by_value(key: Callable[[Any], Any]) -> Dealer:
+    """Like `by_hash`, but a key may hold lists, dicts and sets, as the fields of a Row do."""
+
+    def deal(records: list[Any], positions: bytes | int, salt: int, fanout: int) -> Any:
+        with suppress(TypeError):
+            return kernel.deal(records, positions, key, salt, fanout)
+        return kernel.deal(records, positions, lambda record: _frozen(key(record)), salt, fanout)
+
+    return deal
+
+
+def _frozen(key: Any) -> Any:
+    """A key that can be hashed keeps its hash, so it finds its bucket from any batch."""
+    with suppress(TypeError):
+        hash(key)
+        return key
+    if isinstance(key, (list, tuple)):
+        return tuple(map(_frozen, key))
+    if isinstance(key, (dict, set)):
+        return frozenset(map(_frozen, key.items() if isinstance(key, dict) else key))
+    return bytes(key) if isinstance(key, bytearray) else key
+
+
+class Bucket:
+    """Records on disk, each with its position among all that were added. Reads can be repeated."""
+
+    def __init__(self, file: SpillFile, depth: int, only_hash: int | None) -> None:
+        self.batches = Extents(file)
+        """Gives (records, positions as int64 bytes)."""
+        self.depth = depth
+        self.only_hash = only_hash
+        self.count = self.weight = 0
+
+    @property
+    def divisible(self) -> bool:
+        """False once all its keys have one hash."""
+        return self.only_hash is None
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(records for records, _ in self.batches)
+
+    def first(self) -> tuple[Any, int]:
+        """The first record and its position."""
+        records, positions = self.batches[0]
+        return records[0], array("q", positions[:8])[0]
+
+
+class Buckets:
+    """Writes through to one file, so it holds no records between calls."""
+
+    def __init__(
+        self, owner: StorageOwner, dealer: Dealer, fanout: int = FANOUT, depth: int = 0
+    ) -> None:
+        self._owner, self._dealer, self._depth = owner, dealer, depth
+        most = 4 if owner.forced else max(self._step() >> 14, 8)
+        self._fanout = min(fanout, most, owner.format.max_buckets)
+        self._file = SpillFile.of(owner)
+        self._buckets: dict[int, Bucket] = {}
+        self._position = 0
+
+    def extend(self, records: Iterable[Any]) -> None:
+        source = iter(records)
+        while batch := kernel.take(source, self._step())[0]:
+            self._position += self.add(batch, self._position)
+            del batch
+            self._owner.budget.pressed()
+
+    def add(self, records: list[Any], positions: bytes | int) -> int:
+        """Writes one batch, and returns how many positions it had."""
+        added = 0
+        for index, own, places, weight, only_hash in self._dealer(
+            records, positions, self._depth, self._fanout
+        ):
+            bucket = self._buckets.get(index)
+            if bucket is None:
+                bucket = self._buckets[index] = Bucket(self._file, self._depth, only_hash)
+            elif bucket.only_hash != only_hash:
+                bucket.only_hash = None
+            bucket.batches.append(self._file.write(own, weight, places))
+            bucket.weight += weight
+            bucket.count += len(places) // 8
+            added += len(places) // 8
+        return added
+
+    def finish(self) -> list[Bucket]:
+        """The buckets that have records. The file lasts as long as any of them."""
+        buckets, self._buckets = self._buckets, {}
+        self._file = SpillFile.of(self._owner)
+        return [buckets[index] for index in sorted(buckets)]
+
+    def split(self, bucket: Bucket, weight: int) -> list[Bucket]:
+        """Deals a bucket again with another salt, into parts of about `weight` if it is even."""
+        self._owner.count("splits")
+        fanout = min(max(2 * bucket.weight // max(weight, 1), 4), FANOUT)
+        parts = Buckets(self._owner, self._dealer, fanout, bucket.depth + 1)
+        batches = iter(bucket.batches)
+        while True:
+            records: list[Any] = []
+            positions, gathered = bytearray(), 0
+            for more, places in batches:
+                records += more
+                positions += places
+                gathered += kernel.weigh(more)
+                if gathered >= self._step():
+                    break
+            if not records:
+                return parts.finish()
+            parts.add(records, bytes(positions))
+            self._owner.budget.pressed()
+
+    def _step(self) -> int:
+        """The weight that is dealt at a time."""
+        return min(self._owner.budget.room // 6, 4 << 20)

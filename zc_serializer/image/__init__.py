@@ -1,0 +1,8 @@
+"""Objects to segments and back. The per-object loops are in ../native.
+
+extension          the C extension; portable and decoder stand in where it is missing
+header             a segment's header, and which interpreters can use its image
+classes            the class sub-space: how each class's instances travel
+blobs              large values, stored apart from segments
+segments           how long a received segment lives
+"""

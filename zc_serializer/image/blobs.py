@@ -1,0 +1,146 @@
+"""Large values, stored apart from the segments: once a map task, however many reducers get them."""
+
+import os
+import pickle
+import struct
+from collections import Counter
+from typing import Any
+
+from xxhash import xxh3_64_intdigest as checksum
+
+from zc_serializer.errors import DamagedError
+from zc_serializer.image import extension
+from zc_serializer.space.table import Extent
+from zc_serializer.space.worker.reader import ChunkReader
+from zc_serializer.space.worker.writer import ChunkWriter
+
+# What a blob is to its reader; native/format.h has the same list.
+BYTES, STR, BYTEARRAY, MAPPING, READONLY_MAPPING = range(5)
+LARGE = 8 << 10
+
+_REFERENCE = struct.Struct("<B?IQQQ")  # form, whether records may share one object, extent
+_MAPPED_LEAST = 32 << 10  # a smaller buffer is copied sooner than mapped
+_REMEMBERED = 1 << 15
+_COMPARED_AT_ONCE = 1 << 20
+
+
+class BlobWriter:
+    """Equal bytes are stored once. So a buffer that has changed is not taken for its old self."""
+
+    def __init__(self, chunks: ChunkWriter, counts: Counter[str], held_most: int) -> None:
+        self._chunks, self._counts, self._held_most = chunks, counts, held_most
+        self._stored: dict[int, Extent] = {}
+        # Immutable values that came twice. Holding them spares reading them again.
+        self._held: dict[int, tuple[Any, Extent]] = {}
+        self._held_bytes = 0
+
+    def store(self, value: Any, form: int) -> tuple[bytes, Extent, bool]:
+        """The reference, its extent, and whether the value is held. Raises Unavailable."""
+        if known := self._held.get(id(value)):
+            self._counts["deduplicated_bytes"] += known[1].length
+            return _REFERENCE.pack(form, form in (BYTES, STR), *known[1]), known[1], True
+        data = value.encode("utf-8", "surrogatepass") if form == STR else value
+        view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
+        key = checksum(view)
+        extent = self._stored.get(key)
+        if extent and self._holds(extent, view):
+            self._counts["deduplicated_bytes"] += len(view)
+            if type(value) in (bytes, str):
+                self._hold(value, extent)
+        else:
+            extent = self._chunks.write(view, key, aligned=len(view) >= _MAPPED_LEAST)
+            self._counts["exchange_bytes"] += len(view)
+            if len(self._stored) == _REMEMBERED:
+                self._stored.clear()
+            self._stored[key] = extent
+        return _REFERENCE.pack(form, False, *extent), extent, id(value) in self._held
+
+    def _holds(self, extent: Extent, view: memoryview) -> bool:
+        """Equal checksums are not proof."""
+        for at in range(0, len(view), _COMPARED_AT_ONCE):
+            part = view[at : at + _COMPARED_AT_ONCE]
+            stored = self._chunks.read(Extent(extent.chunk, extent.offset + at, len(part), 0))
+            if not stored.startswith(part):
+                return False
+        return extent.length == len(view)
+
+    def _hold(self, value: Any, extent: Extent) -> None:
+        if self._held_bytes > self._held_most:
+            self._held, self._held_bytes = {}, 0
+        self._held[id(value)] = value, extent
+        self._held_bytes += extent.length
+
+
+class BlobReader:
+    """Reads and checks the extents of the handle whose `table` it was last given."""
+
+    def __init__(self, chunks: ChunkReader, counts: Counter[str], held_most: int) -> None:
+        self._chunks, self._counts, self._held_most = chunks, counts, held_most
+        self.table = b""
+        self._held: dict[bytes, Any] = {}
+        self._held_bytes = 0
+
+    def start(self, table: bytes) -> None:
+        if table != self.table:
+            self.table, self._held, self._held_bytes = table, {}, 0
+
+    def fetch(self, reference: bytes) -> Any:
+        if reference in self._held:
+            return self._held[reference]
+        if len(reference) != _REFERENCE.size:
+            raise DamagedError("that is no blob reference")
+        form, shared, *where = _REFERENCE.unpack(reference)
+        extent = Extent(*where)
+        if form in (MAPPING, READONLY_MAPPING) and (mapped := self._map(extent, form)):
+            return mapped
+        if form in (BYTEARRAY, MAPPING):
+            return self.read_into(bytearray, extent)
+        data = self.read(extent)
+        value = data.decode("utf-8", "surrogatepass") if form == STR else data
+        # Only what was one object for the sender: NumPy writes into the bytes of its own state.
+        if shared:
+            if self._held_bytes > self._held_most:
+                self._held, self._held_bytes = {}, 0
+            self._held[reference] = value
+            self._held_bytes += extent.length
+        return value
+
+    def read(self, extent: Extent) -> bytes:
+        fd, offset = self._chunks.open(self.table, extent)
+        try:
+            data = os.pread(fd, extent.length, offset)
+        except OSError as error:
+            self._chunks.lost(self.table, str(error))
+        if len(data) < extent.length:  # Linux reads 2 GB at most in one call
+            return bytes(self.read_into(bytearray, extent))
+        self._check(data, extent)
+        return data
+
+    def read_into(self, make: Any, extent: Extent) -> Any:
+        """A new `make(length)`, filled."""
+        fd, offset = self._chunks.open(self.table, extent)
+        buffer, done = make(extent.length), 0
+        with memoryview(buffer) as view:
+            try:
+                while done < len(view) and (read := os.preadv(fd, [view[done:]], offset + done)):
+                    done += read
+            except OSError as error:
+                self._chunks.lost(self.table, str(error))
+            self._check(view[:done], extent)
+        return buffer
+
+    def _map(self, extent: Extent, form: int) -> Any:
+        if extent.length < _MAPPED_LEAST or extension.MISSING:
+            return None
+        fd, offset = self._chunks.open(self.table, extent)
+        try:
+            mapped = extension.native.Mapping(fd, offset, extent.length, form == READONLY_MAPPING)
+        except OSError:  # as with too many mappings; a copy will do, or will raise its own error
+            return None
+        self._check(mapped, extent)
+        self._counts["mapped_bytes"] += extent.length
+        return mapped
+
+    def _check(self, data: Any, extent: Extent) -> None:
+        if checksum(data) != extent.checksum:
+            self._chunks.lost(self.table, "its bytes fail their checksum")

@@ -1,0 +1,78 @@
+"""The lifetime of received segments, and how much memory a shuffle may hold."""
+
+import sys
+import time
+from typing import NamedTuple
+
+from _spark_plugin import collector
+from zc_serializer.image import extension
+
+_STAGING_MOST = 32 << 20
+_LEAST = 512 << 10
+_PINNED_UNDER_A_LIMIT = 1 << 20
+_next_sweep = 0.0
+
+
+class Pinned(NamedTuple):
+    segments: int
+    bytes: int
+    bytes_in_use: int
+
+
+def sweep() -> None:
+    """Recycles, now, every segment that nothing refers into. Reading does so by itself, in time."""
+    if not extension.MISSING:
+        extension.native.sweep()
+
+
+def pinned() -> Pinned:
+    """What finished segments still hold, after a sweep."""
+    sweep()
+    return Pinned(0, 0, 0) if extension.MISSING else Pinned(*extension.native.pinned())
+
+
+def allowance() -> int:
+    """Bytes that a writer may stage. A reader may leave twice that pinned but unused."""
+    if sys.platform != "linux":
+        return _STAGING_MOST
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return _STAGING_MOST
+    with open("/proc/self/statm") as statm:
+        headroom = limit - int(statm.read().split()[0]) * resource.getpagesize()
+    return max(_LEAST, min(_STAGING_MOST, headroom // 16))
+
+
+def bound_pinning() -> None:
+    """Sets how much a reader may pin before it hands out ordinary objects.
+
+    Dropped records free their segment only once that is noticed. Under a hard limit that may be too
+    late, since NumPy and the like allocate where no hook can see, so next to nothing is pinned.
+    """
+    if extension.MISSING:
+        return
+    import resource
+
+    most = 2 * allowance()
+    extension.native.bound_waste(most)
+    limits = map(resource.getrlimit, (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    if any(soft != resource.RLIM_INFINITY for soft, _ in limits):
+        most = _PINNED_UNDER_A_LIMIT
+    elif collector.is_allowed() and extension.native.hook_frees():
+        most = sys.maxsize
+    extension.native.bound_pinned(most)
+
+
+def _after_collection(phase: str, info: dict[str, int]) -> None:
+    """Segments go with the garbage, as when a worker ends a task, for 5% of the time at most."""
+    global _next_sweep
+    if phase == "stop" and info["generation"] == 2 and (start := time.monotonic()) >= _next_sweep:
+        sweep()
+        _next_sweep = start + 20 * (time.monotonic() - start)
+
+
+if not extension.MISSING:
+    collector.add_callback(_after_collection)
+    collector.add_sweeper(sweep)

@@ -1,0 +1,77 @@
+"""What an application's shuffles have done, counted by its tasks and summed in the driver."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from types import MappingProxyType
+
+from zc_serializer import fallback
+
+# Prefixes of counters that are named by a sentence.
+_FALLBACK = "fallback:"
+WARNING = "warning:"
+
+
+def of_fallback(reason: str) -> str:
+    """The name of the counter for this reason's records."""
+    return _FALLBACK + fallback.pack(reason)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts of successful tasks. A task that Spark ran twice counts twice."""
+
+    exchange_records: int = 0  # in images, through chunks
+    exchange_bytes: int = 0  # written to chunks: segments and large values
+    inline_records: int = 0  # in Spark's own shuffle files
+    inline_bytes: int = 0  # before Spark compresses them
+    pickled_records: int = 0  # those of both routes that went through pickle whole
+    reduced_values: int = 0  # values that were copied through their __reduce__
+    deduplicated_bytes: int = 0  # of large values that were not written again
+    mapped_bytes: int = 0  # of buffers that arrived with no copy
+    fetched_bytes: int = 0  # from other executors' agents
+    segments: int = 0  # read
+    patched_segments: int = 0  # whose pointers or hashes had to be fitted to the reader
+    copied_segments: int = 0  # handed out as ordinary objects, because too much was pinned
+    stock_shuffles: int = 0  # left to PySpark
+    fallbacks: Mapping[str, int] = field(default_factory=dict)  # reason -> records, 0 if unknown
+    fallback_codes: Mapping[str, str] = field(default_factory=dict)  # reason -> its code
+
+    @classmethod
+    def of(cls, counts: Mapping[str, int]) -> "Stats":
+        counts = dict(counts)  # another thread adds to it
+        reasons = {
+            fallback.unpack(name.removeprefix(_FALLBACK)): n
+            for name, n in counts.items()
+            if name.startswith(_FALLBACK)
+        }
+        numbers = {f.name: counts[f.name] for f in fields(cls) if f.name in counts}
+        return cls(
+            **numbers,
+            fallbacks=MappingProxyType({str(reason): n for reason, n in reasons.items()}),
+            fallback_codes=MappingProxyType({str(reason): reason.code.value for reason in reasons}),
+        )
+
+
+class Sum:
+    """An AccumulatorParam for counters. In the driver, it gives each warning once."""
+
+    def __init__(self, in_driver: bool = False) -> None:
+        self._in_driver = in_driver
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Sum, ()
+
+    def zero(self, counts: Counter[str]) -> Counter[str]:
+        return Counter()
+
+    def addInPlace(self, counts: Counter[str], more: Mapping[str, int]) -> Counter[str]:
+        for name in more if self._in_driver else ():
+            if name.startswith(WARNING) and name not in counts:
+                # Not warnings.warn: as an error, it would end Spark's accumulator thread.
+                logging.getLogger("zc_serializer").warning(
+                    "spark-itask: shuffles go inline. %s", name.removeprefix(WARNING)
+                )
+        counts.update(more)
+        return counts
