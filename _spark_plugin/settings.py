@@ -106,11 +106,13 @@ def size(conf: Mapping[str, str], name: str, least: int = 0, most: int = 1 << 50
         if least <= amount <= most:
             return int(amount)
     raise SettingError(
-        name, conf[name], f"a size such as 512m or 2g, from {spell(least)} to {spell(most)}"
+        name,
+        conf[name],
+        f"a size such as 512m or 2g, from {format_bytes(least)} to {format_bytes(most)}",
     )
 
 
-def spell(amount: float) -> str:
+def format_bytes(amount: float) -> str:
     """A number of bytes for a message."""
     power = min(max(int(amount).bit_length() - 1, 0) // 10, 4)
     return f"{amount / 1024**power:.4g} {('B', 'KB', 'MB', 'GB', 'TB')[power]}"

@@ -8,7 +8,7 @@ from typing import Any
 VERSION = "0.2.0"
 
 
-def lend_python(sc: Any) -> None:
+def use_drivers_python(sc: Any) -> None:
     """Local workers default to the `python3` on PATH, which is not an inactive environment's."""
     chosen = "PYSPARK_PYTHON" in os.environ or sc.pythonExec != "python3"
     if sc.master.startswith("local") and not chosen:
@@ -46,7 +46,7 @@ class _Check:
         return _checker(), (VERSION,)
 
 
-def guarded(rebuild: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+def with_version_check(rebuild: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
     """A `__reduce__` value for `rebuild(*args)` that checks the executor's install first.
 
     Nothing of ours is imported before the check, so a missing package gets its message.

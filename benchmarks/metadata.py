@@ -16,7 +16,7 @@ import psutil
 from benchmarks import harness
 from zc_serializer.space import rpc
 from zc_serializer.space.driver.exchange_space import ExchangeSpace
-from zc_serializer.space.plan import VARIABLE, Charter
+from zc_serializer.space.plan import VARIABLE, AgentConfig
 
 CHUNKS_EACH, COPIES_EACH, AT_ONCE = 10, 100, 64
 
@@ -28,13 +28,15 @@ def run(scale: float = 1) -> list[dict[str, Any]]:
     space = ExchangeSpace({"spark.master": "local"}, lambda: None)
     try:
         (server,) = set(psutil.Process().children()) - others
-        return _load(Charter.decode(space.environment[VARIABLE]), server, int(1000 * scale) or 1)
+        return _load(
+            AgentConfig.decode(space.environment[VARIABLE]), server, int(1000 * scale) or 1
+        )
     finally:
         space.stop()
 
 
-def _load(charter: Charter, server: psutil.Process, count: int) -> list[dict[str, Any]]:
-    clients = [rpc.Client(charter.server, charter.secret, rpc.METADATA) for _ in range(count)]
+def _load(config: AgentConfig, server: psutil.Process, count: int) -> list[dict[str, Any]]:
+    clients = [rpc.Client(config.server, config.secret, rpc.METADATA) for _ in range(count)]
     members, rows = list(range(count)), []
 
     def call(method: str, member: int, **arguments: Any) -> Any:

@@ -18,7 +18,7 @@ import psutil
 import xxhash
 
 from benchmarks import harness
-from zc_serializer.space.executor_dirs import Home, make_private
+from zc_serializer.space.executor_dirs import ExecutorDirs, make_private
 from zc_serializer.space.plan import Plan
 from zc_serializer.space.table import Chunk, Owner
 from zc_serializer.space.worker.prefetch import GROUP_BYTES, GROUP_EXTENTS, WINDOW_GROUPS
@@ -28,32 +28,32 @@ SECRET = "benchmark"
 Fetch = Callable[[Any, int], None]
 
 
-def _home(directory: str) -> Home:
+def _dirs(directory: str) -> ExecutorDirs:
     os.environ["SPARK_LOCAL_DIRS"] = directory  # only ever in a child process
-    return Home(Plan("benchmark", "exchange", "", (), False, 15))
+    return ExecutorDirs(Plan("benchmark", "exchange", "", (), False, 15))
 
 
-def _grpc_server(home: Home) -> tuple[Any, int]:
+def _grpc_server(dirs: ExecutorDirs) -> tuple[Any, int]:
     from zc_serializer.space.agent.transport import Service
 
-    server = Service(home, lambda: None).server(SECRET)
+    server = Service(dirs, lambda: None).server(SECRET)
     return server, server.start("127.0.0.1", [0])
 
 
-def _grpc_client(home: Home, port: int) -> Fetch:
+def _grpc_client(dirs: ExecutorDirs, port: int) -> Fetch:
     from zc_serializer.space.agent.transport import Peer
 
-    peer = Peer(Owner(home.member, "127.0.0.1", port), SECRET)
+    peer = Peer(Owner(dirs.member, "127.0.0.1", port), SECRET)
     return lambda ranges, fd: peer.read(ranges, fd, 60)
 
 
-def _flight_server(home: Home) -> tuple[Any, int]:
+def _flight_server(dirs: ExecutorDirs) -> tuple[Any, int]:
     import pyarrow as pa
     from pyarrow import flight
 
     from zc_serializer.space.agent.transport import Service
 
-    schema, service = pa.schema([("bytes", pa.uint8())]), Service(home, lambda: None)
+    schema, service = pa.schema([("bytes", pa.uint8())]), Service(dirs, lambda: None)
 
     def batches(ranges: Any) -> Iterator[Any]:
         for message in service.read(ranges):
@@ -68,7 +68,7 @@ def _flight_server(home: Home) -> tuple[Any, int]:
     return server, server.port
 
 
-def _flight_client(home: Home, port: int) -> Fetch:
+def _flight_client(dirs: ExecutorDirs, port: int) -> Fetch:
     from pyarrow import flight
 
     client = flight.connect(
@@ -87,11 +87,11 @@ TRANSPORTS = {"grpc": (_grpc_server, _grpc_client), "flight": (_flight_server, _
 
 
 def _serve(name: str, directory: str, pipe: Any) -> None:
-    home, start = _home(directory), time.perf_counter()
-    _server, port = TRANSPORTS[name][0](home)
+    dirs, start = _dirs(directory), time.perf_counter()
+    _server, port = TRANSPORTS[name][0](dirs)
     started, idle = time.perf_counter() - start, psutil.Process().memory_info().rss
-    make_private(home.path)
-    with open(os.path.join(home.path, CHUNK.name), "wb") as file:
+    make_private(dirs.path)
+    with open(os.path.join(dirs.path, CHUNK.name), "wb") as file:
         for _ in range(CHUNK_BYTES >> 20):
             file.write(os.urandom(1 << 20))
     pipe.send((port, started, idle))
@@ -101,15 +101,15 @@ def _serve(name: str, directory: str, pipe: Any) -> None:
 def _fetch(name: str, directory: str, port: int, server: int, case: Any) -> tuple[float, float]:
     """Seconds, and both processes' processor seconds."""
     extent, group_bytes, groups = case
-    home = _home(directory)
-    fetch, count = TRANSPORTS[name][1](home, port), min(group_bytes // extent, GROUP_EXTENTS)
+    dirs = _dirs(directory)
+    fetch, count = TRANSPORTS[name][1](dirs, port), min(group_bytes // extent, GROUP_EXTENTS)
 
     def lane(first: int) -> None:
         with tempfile.TemporaryFile(dir=directory) as copy:
             for group in range(first, groups, WINDOW_GROUPS):
                 start = group * group_bytes % CHUNK_BYTES
                 fetch([(CHUNK, start + i * extent, extent) for i in range(count)], copy.fileno())
-            with open(os.path.join(home.path, CHUNK.name), "rb") as chunk:
+            with open(os.path.join(dirs.path, CHUNK.name), "rb") as chunk:
                 sent = xxhash.xxh3_64_digest(os.pread(chunk.fileno(), count * extent, start))
             assert xxhash.xxh3_64_digest(copy.read()) == sent
 

@@ -1,29 +1,5 @@
 """Each name has the signature and the contract of its portable twin."""
 
-from spark_itask.kernel.portable import Gate as Gate
-from spark_itask.kernel.portable import Merge as Merge
-from spark_itask.kernel.portable import Outflow as Outflow
-from spark_itask.kernel.portable import current_owner as current_owner
-from spark_itask.kernel.portable import deal as deal
-from spark_itask.kernel.portable import fold as fold
-from spark_itask.kernel.portable import fold_packed as fold_packed
-from spark_itask.kernel.portable import pack as pack
-from spark_itask.kernel.portable import release_reserve as release_reserve
-from spark_itask.kernel.portable import take as take
-from spark_itask.kernel.portable import trim as trim
-from spark_itask.kernel.portable import unpack as unpack
-from spark_itask.kernel.portable import unpack_lazily as unpack_lazily
-from spark_itask.kernel.portable import unwatch as unwatch
-from spark_itask.kernel.portable import usage as usage
-from spark_itask.kernel.portable import watch as watch
-from spark_itask.kernel.portable_operators import Combiner as Combiner
-from spark_itask.kernel.portable_operators import Grouper as Grouper
-from spark_itask.kernel.portable_operators import join as join
-from spark_itask.kernel.portable_operators import release as release
-from spark_itask.kernel.portable_operators import results as results
-from spark_itask.kernel.portable_operators import scatter as scatter
-from spark_itask.kernel.portable_operators import sort_plain as sort_plain
-from spark_itask.kernel.portable_operators import tag as tag
-from spark_itask.kernel.weights import weigh as weigh
-from spark_itask.kernel.weights import weigh_by as weigh_by
-from spark_itask.kernel.weights import weigh_tables_with as weigh_tables_with
+from spark_itask.kernel.portable import *  # noqa: F403
+from spark_itask.kernel.portable_operators import *  # noqa: F403
+from spark_itask.kernel.weights import *  # noqa: F403

@@ -3,8 +3,6 @@ from typing import Any, Protocol, final, type_check_only
 
 ADDRESSES: bytes
 """Where this process has the singletons and types that an image may point to."""
-OPS: str
-"""The names of the program's ops, in order."""
 
 @type_check_only
 class Sender(Protocol):

@@ -119,7 +119,7 @@ def _run(function: Callable[..., Any], records: list[Any], task: Task) -> tuple[
         returned = function(*index, iter(copy.deepcopy(records)))
         given = returned if isinstance(returned, Iterable) else [returned]
         output = list(chain.from_iterable(map(_rows_of, given)) if task.tabular else given)
-    return output, task.tally.freeze()
+    return output, task.counters.freeze()
 
 
 def _rows_of(frame: Any) -> Any:

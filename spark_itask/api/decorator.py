@@ -11,7 +11,7 @@ from itertools import chain, islice
 from types import MethodType
 from typing import Any, Literal, overload
 
-from _spark_plugin.version import guarded
+from _spark_plugin.version import with_version_check
 from spark_itask import kernel
 from spark_itask.api.options import Options
 from spark_itask.contracts.calls import Call, Calls
@@ -22,7 +22,7 @@ from spark_itask.contracts.reuse import safe_to_hold
 from spark_itask.errors import brief
 from spark_itask.runtime.scale_loop import ScaleLoop, Slice
 from spark_itask.runtime.task import is_frame
-from spark_itask.spark.driver import Courier, expect_unordered
+from spark_itask.spark.driver import TaskConfig, expect_unordered
 from spark_itask.spark.executor import current_task
 
 _worker_values: dict[str, Any] = {}
@@ -84,10 +84,12 @@ class Interruptible:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy would bring copies of its module's globals, such as a lock or a loaded model.
-        courier = Courier(ordered=self._options.key is None)
+        task_config = TaskConfig(ordered=self._options.key is None)
         if path := _import_path(self):
-            return guarded(_import, courier, path)
-        return guarded(_rebuild, courier, self._function, self._options, self._identity)
+            return with_version_check(_import, task_config, path)
+        return with_version_check(
+            _rebuild, task_config, self._function, self._options, self._identity
+        )
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -115,11 +117,11 @@ class Interruptible:
         return _Run(self, args, kwargs, interruptible=False).start()
 
 
-def _rebuild(courier: Courier, *arguments: Any) -> Interruptible:
+def _rebuild(task_config: TaskConfig, *arguments: Any) -> Interruptible:
     return Interruptible(*arguments)
 
 
-def _import(courier: Courier, path: str) -> Any:
+def _import(task_config: TaskConfig, path: str) -> Any:
     return pkgutil.resolve_name(path)
 
 
@@ -139,10 +141,10 @@ class _Run:
         self._values: list[Any] = []
 
     def start(self) -> Any:
-        outflow = kernel.Outflow(self._outputs(), self.loop)
+        output = kernel.OutputIterator(self._outputs(), self.loop)
         # Anything but a generator does its work when it is called, and may return nothing.
-        if inspect.isgeneratorfunction(self._decorated._function) or outflow.prime():
-            return outflow
+        if inspect.isgeneratorfunction(self._decorated._function) or output.prime():
+            return output
         if len(self._values) > 1:
             return _Several(self._decorated._name)
         return self._values[0] if self._values else None

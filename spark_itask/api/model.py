@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
-from _spark_plugin.version import guarded
+from _spark_plugin.version import with_version_check
 from spark_itask import kernel
 from spark_itask.api.data_partition import DataPartition
 from spark_itask.errors import BrokenPromiseError, brief
 from spark_itask.runtime.scale_loop import ScaleLoop
-from spark_itask.spark.driver import Courier, expect_unordered
+from spark_itask.spark.driver import TaskConfig, expect_unordered
 from spark_itask.spark.executor import current_task
 from spark_itask.spill.spill_file import BATCH
 
@@ -104,7 +104,7 @@ class ITask(ABC):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         reduced: Any = super().__reduce_ex__(max(protocol, 2))
         rebuild, args, *state = reduced
-        return *guarded(_rebuild, Courier(ordered=False), rebuild, args), *state
+        return *with_version_check(_rebuild, TaskConfig(ordered=False), rebuild, args), *state
 
     def _open_outbox(self) -> _Outbox:
         if self._outbox is None:
@@ -125,7 +125,7 @@ class MITask(ITask):
     """The tag that is being merged."""
 
 
-def _rebuild(courier: Courier, rebuild: Any, args: tuple[Any, ...]) -> Any:
+def _rebuild(task_config: TaskConfig, rebuild: Any, args: tuple[Any, ...]) -> Any:
     return rebuild(*args)
 
 
@@ -141,7 +141,7 @@ class Chain:
         return Chain([*self._tasks, task])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return guarded(Chain, self._tasks)
+        return with_version_check(Chain, self._tasks)
 
     def __call__(self, records: Iterable[Any]) -> Iterator[Any]:
         groups: Iterator[tuple[Hashable, Iterable[Any]]] = iter([(None, records)])
@@ -155,7 +155,7 @@ class Chain:
                 cuts=attempt.settings.enabled,
             )
             run = _merge if merges else _scale
-            partitions = kernel.Outflow(_once(run(loop, task, groups)), loop)  # type: ignore[arg-type]
+            partitions = kernel.OutputIterator(_once(run(loop, task, groups)), loop)  # type: ignore[arg-type]
             groups = ((partition.tag, partition.drain()) for partition in partitions)
         return chain.from_iterable(records for _, records in groups)
 
@@ -188,9 +188,9 @@ def _scale(
     loop: ScaleLoop, shared: ITask, groups: Iterator[tuple[Hashable, Iterable[Any]]]
 ) -> Partitions:
     with loop, _running(shared) as (task, outbox):
-        for gate in loop.slices(chain.from_iterable(records for _, records in groups)):
-            yield from _process(task, outbox, gate)
-            if gate.cut:
+        for iterator in loop.slices(chain.from_iterable(records for _, records in groups)):
+            yield from _process(task, outbox, iterator)
+            if iterator.cut:
                 task.interrupt()
             else:
                 task.cleanup()
@@ -215,9 +215,9 @@ def _merge(
             if tag in indivisible:
                 with (
                     loop.budget.naming(lambda: f"the merged state of the tag {brief(task.tag)}"),
-                    loop.whole(partition.drain(), loop.budget.require_fit) as gate,
+                    loop.whole(partition.drain(), loop.budget.require_fit) as iterator,
                 ):
-                    yield from _process(task, outbox, gate)
+                    yield from _process(task, outbox, iterator)
                     task.cleanup()
             else:
                 yield from _merge_round(loop, task, outbox, partition, again)
@@ -245,10 +245,10 @@ def _merge_round(
 ) -> Partitions:
     """Runs over one tag. If that takes several slices, their results are left in `again`."""
     interrupted = False
-    for gate in loop.slices(partition.drain()):
-        yield from _process(task, outbox, gate)
+    for iterator in loop.slices(partition.drain()):
+        yield from _process(task, outbox, iterator)
         yield from outbox.take()
-        interrupted |= gate.cut
+        interrupted |= iterator.cut
         if not interrupted:
             task.cleanup()
             continue

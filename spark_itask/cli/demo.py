@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import spark_itask
 import zc_serializer
-from _spark_plugin.settings import spell
+from _spark_plugin.settings import format_bytes
 from spark_itask.application import OPERATORS, ZC, application
 from spark_itask.cli import demo_jobs, jvm, text_files
 from spark_itask.cli.jvm import Outcome
@@ -117,8 +117,8 @@ def _compare(corpus: Path, words: int) -> int:
     if pressed:
         print(
             f"The third adds one line to its function, @interruptible(merge=operator.iadd):\n"
-            f"  {pressed.interrupts:,} interrupts, {spell(pressed.bytes_spilled)} spilled, "
-            f"{spell(pressed.peak_memory)} resident at most."
+            f"  {pressed.interrupts:,} interrupts, {format_bytes(pressed.bytes_spilled)} spilled, "
+            f"{format_bytes(pressed.peak_memory)} resident at most."
         )
     return 0 if right else 1
 

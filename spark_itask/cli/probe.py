@@ -7,7 +7,7 @@ from typing import Any
 
 import spark_itask
 from _spark_plugin.version import VERSION
-from spark_itask.spark.driver import Courier
+from spark_itask.spark.driver import TaskConfig
 
 Findings = dict[str, Any]
 _ROUNDS = 6
@@ -24,7 +24,7 @@ def examine_executors(sc: Any) -> tuple[list[Findings], int]:
     # A task cannot be sent to a given executor, so fill every slot until nobody new answers.
     for _ in range(_ROUNDS):
         before, now = len(found), plan(sc)
-        probe = _probe(VERSION, cloudpickle.dumps((Courier(), now)), wait=10 if found else 0)
+        probe = _probe(VERSION, cloudpickle.dumps((TaskConfig(), now)), wait=10 if found else 0)
         slots = sc.defaultParallelism
         found |= dict(sc.parallelize(range(slots), slots).map(probe).collect())
         expected = max(now.executors if now else 0, len(found))

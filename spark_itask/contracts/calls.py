@@ -35,8 +35,8 @@ class Calls:
         self._loop, self._call = loop, call
 
     def consecutive(self, records: Iterable[Any], boundary: Boundary | None) -> Iterator[Any]:
-        for gate in self._loop.slices(records, boundary):
-            yield self._call(gate)
+        for iterator in self._loop.slices(records, boundary):
+            yield self._call(iterator)
 
     def keyed(self, records: Iterable[Any], key: Key) -> Iterator[Any]:
         """No call starts until the input has ended, since any key may come again."""
@@ -45,7 +45,7 @@ class Calls:
         head = self._hold(chain.from_iterable(batches.popleft() for _ in range(len(batches))))
         if ended and (yield from self._run(head, weight, weight > 0, last=True)) is not None:
             return
-        buckets = Buckets(loop, key.dealer)
+        buckets = Buckets(loop, key.partitioner)
         buckets.extend(chain(head, source))
         del head
         waiting = buckets.finish()
@@ -70,9 +70,9 @@ class Calls:
         self, records: Iterable[Any], weight: int, divisible: bool, last: bool = False
     ) -> Generator[Any, None, bool | None]:
         """Yields what one call returns. Returns whether it read all its input; None if aborted."""
-        with self._loop.whole(records, self._loop.budget.require_fit, last) as gate:
-            yield self._call(gate)
-        return gate.ended
+        with self._loop.whole(records, self._loop.budget.require_fit, last) as iterator:
+            yield self._call(iterator)
+        return iterator.ended
 
 
 def _name_key(key: Key, buckets: list[Bucket]) -> str:

@@ -139,7 +139,7 @@ class Batches(Records):
 
     def key(self, selector: Selector) -> Key:
         names = self._names("key", selector)
-        return Key(partial(_deal, names), _ColumnBoundary.on(names).first)
+        return Key(partial(_partition_rows, names), _ColumnBoundary.on(names).first)
 
     def boundary(self, selector: Selector) -> Boundary:
         return _ColumnBoundary.on(self._names("boundary", selector))
@@ -202,7 +202,7 @@ def _at_boundaries(frames: Iterator[Any], boundary: _ColumnBoundary) -> Iterator
             yield frame
 
 
-def _deal(
+def _partition_rows(
     names: list[str], frames: list[Any], positions: bytes | int, salt: int, fanout: int
 ) -> Iterator[tuple[int, list[Any], bytes, int, int | None]]:
     for _, alike in groupby(filter(len, frames), _schema):
@@ -212,8 +212,10 @@ def _deal(
             own, positions = positions, positions + len(rows)
         else:
             own, positions = positions[: 8 * len(rows)], positions[8 * len(rows) :]  # type: ignore[assignment]
-        for index, dealt, places, _, only_hash in kernel.deal(rows, own, None, salt, fanout):
-            piece = _take(frame, list(map(itemgetter(1), dealt)))
+        for index, placed, places, _, only_hash in kernel.hash_partition(
+            rows, own, None, salt, fanout
+        ):
+            piece = _take(frame, list(map(itemgetter(1), placed)))
             yield index, [piece], places, kernel.weigh(piece), only_hash
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from spark_itask import kernel
 from spark_itask.runtime.record_format import RecordFormat
 from spark_itask.runtime.scale_loop import Boundary, ScaleLoop
-from spark_itask.spill.buckets import Dealer, by_value
+from spark_itask.spill.buckets import HashPartitioner, by_value
 from spark_itask.spill.sorted_runs import Merger, by_key
 
 Selector = Callable[[Any], Any] | str | Sequence[str]
@@ -24,7 +24,7 @@ def columns(selector: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class Key:
-    dealer: Dealer
+    partitioner: HashPartitioner
     of: Callable[[Any], Any]
 
 

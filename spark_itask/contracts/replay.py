@@ -103,8 +103,8 @@ class ReplayedCalls(Calls):
         held = Partition(SpillFile.of(loop))
         returned: list[Any] = []
         try:
-            with loop.whole(records, check) as gate, _polling(check):
-                held.extend(safe_to_hold(loop, _output(self._call, gate, returned)))
+            with loop.whole(records, check) as iterator, _polling(check):
+                held.extend(safe_to_hold(loop, _output(self._call, iterator, returned)))
                 if raised:
                     raise raised.pop()  # a bare `except:` swallowed it, and perhaps a record too
         except (MemoryError, _Abort) as error:
@@ -114,7 +114,7 @@ class ReplayedCalls(Calls):
             traceback.clear_frames(error.__traceback__)
         else:
             yield returned.pop() if returned else held.drain()
-            return gate.ended
+            return iterator.ended
         del held
         raised.clear()
         restore_accumulators()

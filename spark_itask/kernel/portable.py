@@ -15,7 +15,7 @@ import psutil
 
 from spark_itask.kernel.weights import weigh
 
-Dealt = tuple[int, list[Any], bytes, int, int | None]
+Partitioned = tuple[int, list[Any], bytes, int, int | None]
 
 FAILED_BEFORE = "records were lost to an earlier error"
 _OUT_OF_MEMORY = MemoryError, SystemError  # CPython may lose the first as it unwinds
@@ -78,13 +78,13 @@ def take(source: Iterator[Any], most: int, /) -> tuple[list[Any], int]:
     return batch, weight
 
 
-class Gate:
+class SliceIterator:
     """The iterator that a function reads one slice through.
 
-    It calls `check(gate, record, weight)` each millisecond, and before a record that would bring
-    `weight` past `due`. If that returns True the slice is `cut`, and the record waits in `pending`
-    for the next gate. `ended` means that the reader saw the end of the source. `error` is the
-    first MemoryError that the reader was given, or else the first error. It may have swallowed it.
+    It calls `check(iterator, record, weight)` each millisecond, and before a record that would
+    bring `weight` past `due`. If that returns True the slice is `cut`, and the record waits in
+    `pending`. `ended` means that the reader saw the end of the source. `error` is the first
+    MemoryError that the reader was given, or else the first error. It may have swallowed it.
     """
 
     def __init__(
@@ -96,7 +96,7 @@ class Gate:
         self.cut = self.ended = False
         self.error: BaseException | None = None
 
-    def __iter__(self) -> "Gate":
+    def __iter__(self) -> "SliceIterator":
         return self
 
     def __next__(self) -> Any:
@@ -131,11 +131,11 @@ class Gate:
 
 
 def current_owner() -> Any:
-    """The owner of the innermost outflow that this thread is reading, or None."""
+    """The owner of the innermost OutputIterator that this thread is reading, or None."""
     return getattr(_running, "owner", None)
 
 
-class Outflow:
+class OutputIterator:
     """The records of the outputs that a generator yields. Their errors are thrown into it.
 
     An error that comes out ends it, as it does a generator. After a MemoryError every read fails.
@@ -147,7 +147,7 @@ class Outflow:
         self._turn = threading.RLock()
         self._failed = False
 
-    def __iter__(self) -> "Outflow":
+    def __iter__(self) -> "OutputIterator":
         return self
 
     def __next__(self) -> Any:
@@ -226,15 +226,15 @@ class _Rank:
         return not (self.key < other.key or other.key < self.key)
 
 
-def deal(
+def hash_partition(
     records: list[Any],
     positions: bytes | int,
     key: Callable[[Any], Any] | None,
     salt: int,
     fanout: int,
     /,
-) -> list[Dealt]:
-    """Deals records to buckets by the hash of their key, which for None is a pair's first item.
+) -> list[Partitioned]:
+    """Assigns records to buckets by the hash of their key, which for None is a pair's first item.
 
     `positions` is one int64 a record, or the first of consecutive ones. Each bucket that got any
     gives its index, records, positions, weight, and the hash if all its records share one.
@@ -247,14 +247,14 @@ def deal(
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _WORD
         x = (x ^ x >> 27) * 0x94D049BB133111EB & _WORD
         buckets[(x >> 32) * fanout >> 32].append((record, place, hashed))
-    dealt = []
+    placed = []
     for index in sorted(buckets):
         own, own_places, hashes = zip(*buckets[index], strict=True)
         only = hashes[0] if len(set(hashes)) == 1 else None
-        dealt.append(
+        placed.append(
             (index, list(own), array("q", own_places).tobytes(), sum(map(weigh, own)), only)
         )
-    return dealt
+    return placed
 
 
 def fold(

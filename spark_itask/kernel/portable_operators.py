@@ -11,17 +11,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from spark_itask import kernel
-from spark_itask.kernel.portable import FAILED_BEFORE, staying_failed
+from spark_itask.kernel.portable import FAILED_BEFORE, staying_failed, take
+from spark_itask.kernel.weights import weigh
 
 Pair = tuple[Any, Any]
 Row = tuple[Any, tuple[Any, ...]]
 Store = Callable[[list[Any], int], Any]
-
-
-def as_pair(record: Any) -> Pair:
-    key, value = record
-    return key, value
 
 
 class _Table:
@@ -74,8 +69,8 @@ class Combiner(_Table):
         """The key whose combiner raised, or that of the heaviest value above `least`, or ()."""
         # Not items(): CPython crashes if it cannot allocate that iterator's tuple.
         pairs = zip(self._table, self._table.values(), strict=True)
-        heaviest = max(pairs, key=lambda pair: kernel.weigh(pair[1]), default=())
-        return self._failed or (heaviest[:1] if kernel.weigh(heaviest[1:]) > least else ())
+        heaviest = max(pairs, key=lambda pair: weigh(pair[1]), default=())
+        return self._failed or (heaviest[:1] if weigh(heaviest[1:]) > least else ())
 
     def pairs(self) -> Iterator[Pair]:
         """Empties the table, in order of first appearance. It takes nothing more after that."""
@@ -113,7 +108,7 @@ class Grouper(_Table):
     def rows(self, store: Store | None = None, most: int = 0, /) -> Iterator[Row]:
         """Empties the table, in order of first appearance. It takes nothing more after that.
 
-        Each stretch of a group that weighs `most` is replaced by `store(values, weight)`.
+        Each run of values in a group that weighs `most` is replaced by `store(values, weight)`.
         """
         rows = self._emptying()
         if store is not None:
@@ -129,7 +124,7 @@ class Grouper(_Table):
 
 def _stored(values: list[Any], store: Store, most: int) -> list[Any]:
     source, shorter = _releasing(values), []
-    while (taken := kernel.take(source, most))[1] >= most:
+    while (taken := take(source, most))[1] >= most:
         shorter.append(store(*taken))
     return shorter + taken[0]
 
@@ -168,7 +163,7 @@ def scatter(
     batches: dict[int, list[Pair]] = defaultdict(list)
     for key, value in pairs:
         batches[place(key) % reducers].append(pair := (key, value))
-        most -= kernel.weigh(pair)
+        most -= weigh(pair)
         if most <= 0:
             break
     return dict(batches)

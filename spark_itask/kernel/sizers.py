@@ -1,7 +1,9 @@
 """The bytes of values that keep their contents where the collector does not see them."""
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
 from io import SEEK_END, BytesIO, StringIO
 from typing import Any
 
@@ -43,3 +45,10 @@ def size_of_table(table: Any) -> int:
     except _DECLINED:
         pass
     return 0
+
+
+BY_CLASS: dict[type, Callable[[Any], int]] = {
+    BytesIO: size_of_bytes_io,
+    StringIO: size_of_string_io,
+    Decimal: Decimal.__sizeof__,
+}

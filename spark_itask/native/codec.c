@@ -2,7 +2,7 @@
  * The bytes are only ever read by the process that wrote them, after their checksum. */
 #include "codec.h"
 
-enum { SHARED = 16, MOST_COPIED = 1 << 20, HEADER = 48 };
+enum { SHARED = 16, MAX_COPIED = 1 << 20, HEADER = 48 };
 enum { DONE = 0, FAILED = -1, UNSUPPORTED = 1 };
 
 typedef struct {
@@ -13,60 +13,49 @@ typedef struct {
     Py_ssize_t copied; /* the bytes of its texts and tuples that it may hold again */
 } Writer;
 
-static __attribute__((noinline)) int grow(Writer *writer, Py_ssize_t more)
-{
+static __attribute__((noinline)) int grow(Writer *writer, Py_ssize_t more) {
     Py_ssize_t used = writer->at - PyBytes_AS_STRING(writer->bytes);
     Py_ssize_t size = used + more + (used < 1 << 20 ? used : used / 8) + 64;
-    if (_PyBytes_Resize(&writer->bytes, size))
-        return FAILED;
+    if (_PyBytes_Resize(&writer->bytes, size)) return FAILED;
     writer->at = PyBytes_AS_STRING(writer->bytes) + used;
     writer->end = PyBytes_AS_STRING(writer->bytes) + size;
     return DONE;
 }
 
 /* Writes a tag, a length unless it is negative, and `size` bytes. */
-static inline int put(Writer *writer, char tag, Py_ssize_t length, const void *data, size_t size)
-{
-    if ((size_t)(writer->end - writer->at) < size + 10 && grow(writer, size + 10))
-        return FAILED;
+static inline int put(Writer *writer, char tag, Py_ssize_t length, const void *data, size_t size) {
+    if ((size_t)(writer->end - writer->at) < size + 10 && grow(writer, size + 10)) return FAILED;
     char *at = writer->at;
     *at++ = tag;
-    if (length >= 0)
-        *at++ = (char)(length < LONG_LENGTH ? length : LONG_LENGTH);
+    if (length >= 0) *at++ = (char)(length < LONG_LENGTH ? length : LONG_LENGTH);
     if (length >= LONG_LENGTH) {
         memcpy(at, &length, sizeof length);
         at += sizeof length;
     }
-    if (size)
-        memcpy(at, data, size);
+    if (size) memcpy(at, data, size);
     writer->at = at + size;
     return DONE;
 }
 
 /* Pickle keeps one list that a record holds twice as one list, so such records are left to it. */
-static int seen_before(Writer *writer, PyObject *container)
-{
+static int seen_before(Writer *writer, PyObject *container) {
     for (int i = 0; i < writer->sharing; i++)
-        if (writer->shared[i] == container)
-            return 1;
-    if (writer->sharing == SHARED)
-        return 1;
+        if (writer->shared[i] == container) return 1;
+    if (writer->sharing == SHARED) return 1;
     writer->shared[writer->sharing++] = container;
     return 0;
 }
 
 /* So are records that would swell, as one text that a list holds a million times does. */
-static inline int swells(Writer *writer, Py_ssize_t size)
-{
-    int was_full = writer->copied > MOST_COPIED;
+static inline int swells(Writer *writer, Py_ssize_t size) {
+    int was_full = writer->copied > MAX_COPIED;
     writer->copied += HEADER + size;
     return was_full;
 }
 
 static int write_value(Writer *writer, PyObject *value, int depth, int shared);
 
-static int write_container(Writer *writer, PyObject *value, int depth, int shared)
-{
+static int write_container(Writer *writer, PyObject *value, int depth, int shared) {
     int status, is_tuple = PyTuple_CheckExact(value);
     if (depth > DEPTH ||
         (shared && (is_tuple ? swells(writer, 8 * Py_SIZE(value)) : seen_before(writer, value))))
@@ -87,28 +76,23 @@ static int write_container(Writer *writer, PyObject *value, int depth, int share
 }
 
 /* `shared` says that the record may come to this value again, through a tuple that holds it. */
-static int write_value(Writer *writer, PyObject *value, int depth, int shared)
-{
+static int write_value(Writer *writer, PyObject *value, int depth, int shared) {
     shared |= depth && Py_REFCNT(value) > 1; /* a record that holds itself is too deep */
     if (PyUnicode_CheckExact(value)) {
         Py_ssize_t length = PyUnicode_GET_LENGTH(value);
-        if (shared && swells(writer, length))
-            return UNSUPPORTED;
+        if (shared && swells(writer, length)) return UNSUPPORTED;
         if (PyUnicode_IS_ASCII(value))
             return put(writer, ASCII, length, PyUnicode_DATA(value), length);
-        if (!PyUnicode_IS_COMPACT(value))
-            return UNSUPPORTED;
+        if (!PyUnicode_IS_COMPACT(value)) return UNSUPPORTED;
         int kind = PyUnicode_KIND(value);
-        if (put(writer, TEXT, -1, NULL, 0))
-            return FAILED;
+        if (put(writer, TEXT, -1, NULL, 0)) return FAILED;
         return put(writer, (char)kind, length, PyUnicode_DATA(value), length * kind);
     }
     if (PyLong_CheckExact(value)) {
         int overflow;
         int64_t wide = PyLong_AsLongLongAndOverflow(value, &overflow);
         int32_t narrow = (int32_t)wide;
-        if (overflow)
-            return UNSUPPORTED;
+        if (overflow) return UNSUPPORTED;
         return narrow == wide ? put(writer, INT32, -1, &narrow, 4)
                               : put(writer, INT64, -1, &wide, 8);
     }
@@ -119,8 +103,7 @@ static int write_value(Writer *writer, PyObject *value, int depth, int shared)
         return put(writer, FLOAT, -1, &number, 8);
     }
     if (PyBytes_CheckExact(value)) {
-        if (shared && swells(writer, Py_SIZE(value)))
-            return UNSUPPORTED;
+        if (shared && swells(writer, Py_SIZE(value))) return UNSUPPORTED;
         return put(writer, BYTES, Py_SIZE(value), PyBytes_AS_STRING(value), Py_SIZE(value));
     }
     if (value == Py_None || PyBool_Check(value))
@@ -129,30 +112,24 @@ static int write_value(Writer *writer, PyObject *value, int depth, int shared)
 }
 
 /* The records of a bucket lie far apart, and so do their fields. */
-static inline void prefetch_fields(PyObject *record)
-{
+static inline void prefetch_fields(PyObject *record) {
     for (Py_ssize_t i = 0; PyTuple_CheckExact(record) && i < Py_MIN(Py_SIZE(record), 4); i++) {
         __builtin_prefetch(PyTuple_GET_ITEM(record, i));
         __builtin_prefetch((char *)PyTuple_GET_ITEM(record, i) + sizeof(PyASCIIObject));
     }
 }
 
-static PyObject *pack(PyObject *module, PyObject *batch)
-{
-    if (!PyList_Check(batch))
-        return PyErr_Format(PyExc_TypeError, "pack() needs a list");
+static PyObject *pack(PyObject *module, PyObject *batch) {
+    if (!PyList_Check(batch)) return PyErr_Format(PyExc_TypeError, "pack() needs a list");
     Py_ssize_t count = PyList_GET_SIZE(batch), size = 64 + 32 * count;
     Writer writer = {.bytes = PyBytes_FromStringAndSize(NULL, size)};
-    if (!writer.bytes)
-        return NULL;
+    if (!writer.bytes) return NULL;
     writer.at = PyBytes_AS_STRING(writer.bytes);
     writer.end = writer.at + size;
     int status = put(&writer, LIST, count, NULL, 0);
     for (Py_ssize_t i = 0; !status && i < count; i++) {
-        if (i + 16 < count)
-            __builtin_prefetch(PyList_GET_ITEM(batch, i + 16));
-        if (i + 8 < count)
-            prefetch_fields(PyList_GET_ITEM(batch, i + 8));
+        if (i + 16 < count) __builtin_prefetch(PyList_GET_ITEM(batch, i + 16));
+        if (i + 8 < count) prefetch_fields(PyList_GET_ITEM(batch, i + 8));
         writer.copied = writer.sharing = 0;
         status = write_value(&writer, PyList_GET_ITEM(batch, i), 0, 0);
     }
@@ -166,8 +143,7 @@ static PyObject *pack(PyObject *module, PyObject *batch)
 
 static PyObject *read_value(Reader *reader, int depth);
 
-static PyObject *read_sequence(Reader *reader, int tag, Py_ssize_t length, int depth)
-{
+static PyObject *read_sequence(Reader *reader, int tag, Py_ssize_t length, int depth) {
     PyObject *sequence = tag == TUPLE ? PyTuple_New(length) : PyList_New(length);
     int atomic = tag == TUPLE && length;
     for (Py_ssize_t i = 0; sequence && i < length; i++) {
@@ -181,89 +157,68 @@ static PyObject *read_sequence(Reader *reader, int tag, Py_ssize_t length, int d
             atomic = atomic && PyTuple_CheckExact(item) && !PyObject_GC_IsTracked(item);
     }
     /* As the collector would on its first visit. */
-    if (sequence && atomic)
-        PyObject_GC_UnTrack(sequence);
+    if (sequence && atomic) PyObject_GC_UnTrack(sequence);
     return sequence;
 }
 
-static PyObject *read_dict(Reader *reader, Py_ssize_t length, int depth)
-{
+static PyObject *read_dict(Reader *reader, Py_ssize_t length, int depth) {
     PyObject *dict = PyDict_New();
     while (dict && length--) {
         PyObject *key = read_value(reader, depth + 1);
         PyObject *item = key ? read_value(reader, depth + 1) : NULL;
-        if (!item || PyDict_SetItem(dict, key, item))
-            Py_CLEAR(dict);
+        if (!item || PyDict_SetItem(dict, key, item)) Py_CLEAR(dict);
         Py_XDECREF(key);
         Py_XDECREF(item);
     }
     return dict;
 }
 
-static PyObject *read_text(Reader *reader, int kind, Py_UCS4 widest)
-{
+static PyObject *read_text(Reader *reader, int kind, Py_UCS4 widest) {
     Py_ssize_t length = get_length(reader, kind);
-    if (length < 0)
-        return malformed();
+    if (length < 0) return malformed();
     PyObject *text = PyUnicode_New(length, widest);
-    if (text)
-        get(reader, PyUnicode_DATA(text), length * kind);
+    if (text) get(reader, PyUnicode_DATA(text), length * kind);
     return text;
 }
 
-static PyObject *read_value(Reader *reader, int depth)
-{
+static PyObject *read_value(Reader *reader, int depth) {
     char tag, kind;
     int32_t narrow;
     int64_t wide;
     double number;
-    if (depth > DEPTH + 2 || !get(reader, &tag, 1))
-        return malformed();
+    if (depth > DEPTH + 2 || !get(reader, &tag, 1)) return malformed();
     switch (tag) {
-    case NONE:
-        Py_RETURN_NONE;
+    case NONE: Py_RETURN_NONE;
     case FALSE:
-    case TRUE:
-        return PyBool_FromLong(tag == TRUE);
-    case INT32:
-        return get(reader, &narrow, 4) ? PyLong_FromLong(narrow) : malformed();
-    case INT64:
-        return get(reader, &wide, 8) ? PyLong_FromLongLong(wide) : malformed();
-    case FLOAT:
-        return get(reader, &number, 8) ? PyFloat_FromDouble(number) : malformed();
-    case ASCII:
-        return read_text(reader, 1, 0x7f);
+    case TRUE: return PyBool_FromLong(tag == TRUE);
+    case INT32: return get(reader, &narrow, 4) ? PyLong_FromLong(narrow) : malformed();
+    case INT64: return get(reader, &wide, 8) ? PyLong_FromLongLong(wide) : malformed();
+    case FLOAT: return get(reader, &number, 8) ? PyFloat_FromDouble(number) : malformed();
+    case ASCII: return read_text(reader, 1, 0x7f);
     case TEXT:
-        if (!get(reader, &kind, 1) || (kind != 1 && kind != 2 && kind != 4))
-            return malformed();
+        if (!get(reader, &kind, 1) || (kind != 1 && kind != 2 && kind != 4)) return malformed();
         return read_text(reader, kind, kind == 1 ? 0xff : kind == 2 ? 0xffff : 0x10ffff);
     }
     Py_ssize_t length = get_length(reader, 1);
-    if (length < 0)
-        return malformed();
+    if (length < 0) return malformed();
     if (tag == BYTES) {
         reader->at += length;
         return PyBytes_FromStringAndSize(reader->at - length, length);
     }
-    if (tag == TUPLE || tag == LIST)
-        return read_sequence(reader, tag, length, depth);
+    if (tag == TUPLE || tag == LIST) return read_sequence(reader, tag, length, depth);
     return tag == DICT ? read_dict(reader, length, depth) : malformed();
 }
 
-PyObject *codec_read(Reader *reader, int depth)
-{
+PyObject *codec_read(Reader *reader, int depth) {
     int collecting = PyGC_Disable(); /* none of these objects is garbage */
     PyObject *value = read_value(reader, depth);
-    if (collecting)
-        PyGC_Enable();
+    if (collecting) PyGC_Enable();
     return value;
 }
 
-static PyObject *unpack(PyObject *module, PyObject *data)
-{
+static PyObject *unpack(PyObject *module, PyObject *data) {
     Py_buffer view;
-    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE))
-        return NULL;
+    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)) return NULL;
     Reader reader = {view.buf, (const char *)view.buf + view.len};
     PyObject *batch = codec_read(&reader, 0);
     PyBuffer_Release(&view);
@@ -271,12 +226,10 @@ static PyObject *unpack(PyObject *module, PyObject *data)
 }
 
 /* `at` is the next record's offset in the bytes. After an error it still is. */
-static PyObject *unpack_next(Stream *stream)
-{
+static PyObject *unpack_next(Stream *stream) {
     const char *data = PyBytes_AS_STRING(stream->held[0]);
     Reader reader = {data + stream->at, data + PyBytes_GET_SIZE(stream->held[0])};
-    if (!stream->option)
-        return NULL;
+    if (!stream->option) return NULL;
     PyObject *record = codec_read(&reader, 1);
     if (record) {
         __builtin_prefetch(reader.at + 64);
@@ -286,10 +239,8 @@ static PyObject *unpack_next(Stream *stream)
     return record;
 }
 
-static PyObject *unpack_lazily(PyObject *module, PyObject *data)
-{
-    if (!PyBytes_Check(data))
-        return PyErr_Format(PyExc_TypeError, "unpack_lazily() needs bytes");
+static PyObject *unpack_lazily(PyObject *module, PyObject *data) {
+    if (!PyBytes_Check(data)) return PyErr_Format(PyExc_TypeError, "unpack_lazily() needs bytes");
     Reader reader = {PyBytes_AS_STRING(data), PyBytes_AS_STRING(data) + PyBytes_GET_SIZE(data)};
     char tag;
     Py_ssize_t count = get(&reader, &tag, 1) && tag == LIST ? get_length(&reader, 1) : -1;

@@ -10,22 +10,19 @@ typedef struct {
     int mixed;
 } Bucket;
 
-static inline int is_pair(PyObject *record)
-{
+static inline int is_pair(PyObject *record) {
     return (PyTuple_Check(record) || PyList_Check(record)) && Py_SIZE(record) == 2;
 }
 
-/* The finalizer of SplitMix64, so that each salt deals the same hashes differently. */
-static inline uint32_t bucket_of(Py_hash_t hash, uint64_t salt, uint64_t fanout)
-{
+/* The finalizer of SplitMix64, so that each salt spreads the same hashes differently. */
+static inline uint32_t bucket_of(Py_hash_t hash, uint64_t salt, uint64_t fanout) {
     uint64_t x = (uint64_t)hash + (salt + 1) * 0x9e3779b97f4a7c15u;
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
     x = (x ^ x >> 27) * 0x94d049bb133111ebu;
     return (uint32_t)((x >> 32) * fanout >> 32);
 }
 
-static Py_hash_t hash_of(PyObject *record, PyObject *key)
-{
+static Py_hash_t hash_of(PyObject *record, PyObject *key) {
     if (key == Py_None && !is_pair(record)) {
         PyErr_SetString(PyExc_TypeError, "a record without a key function must be a pair");
         return -1;
@@ -37,34 +34,29 @@ static Py_hash_t hash_of(PyObject *record, PyObject *key)
     return hash;
 }
 
-static PyObject *describe(Bucket *buckets, Py_ssize_t fanout)
-{
-    PyObject *dealt = PyList_New(0);
-    for (Py_ssize_t i = 0; dealt && i < fanout; i++) {
+static PyObject *describe(Bucket *buckets, Py_ssize_t fanout) {
+    PyObject *partitioned = PyList_New(0);
+    for (Py_ssize_t i = 0; partitioned && i < fanout; i++) {
         Bucket *bucket = &buckets[i];
-        if (!bucket->count)
-            continue;
+        if (!bucket->count) continue;
         PyObject *hash = bucket->mixed ? Py_NewRef(Py_None) : PyLong_FromSsize_t(bucket->hash);
         PyObject *row =
             Py_BuildValue("nOOnN", i, bucket->records, bucket->positions, bucket->weight, hash);
-        if (!row || PyList_Append(dealt, row))
-            Py_CLEAR(dealt);
+        if (!row || PyList_Append(partitioned, row)) Py_CLEAR(partitioned);
         Py_XDECREF(row);
     }
-    return dealt;
+    return partitioned;
 }
 
-static PyObject *deal(PyObject *module, PyObject *args)
-{
-    PyObject *records, *positions, *key, *dealt = NULL;
+static PyObject *hash_partition(PyObject *module, PyObject *args) {
+    PyObject *records, *positions, *key, *partitioned = NULL;
     Py_ssize_t salt, fanout;
     if (!PyArg_ParseTuple(args, "O!OOnn", &PyList_Type, &records, &positions, &key, &salt, &fanout))
         return NULL;
     Py_ssize_t count = PyList_GET_SIZE(records);
     int listed = PyBytes_Check(positions);
     int64_t first = listed ? 0 : PyLong_AsLongLong(positions);
-    if (PyErr_Occurred())
-        return NULL;
+    if (PyErr_Occurred()) return NULL;
     if (fanout < 1 || fanout > 1 << 16 || (listed && PyBytes_GET_SIZE(positions) != 8 * count))
         return PyErr_Format(PyExc_ValueError, "bad fanout or positions");
     Bucket *buckets = PyMem_Calloc(fanout, sizeof(Bucket));
@@ -78,8 +70,7 @@ static PyObject *deal(PyObject *module, PyObject *args)
         Py_hash_t hash = hash_of(record, key);
         Py_ssize_t weight = hash == -1 ? -1 : itask_weigh(record);
         Py_DECREF(record);
-        if (weight < 0)
-            goto done;
+        if (weight < 0) goto done;
         Bucket *bucket = &buckets[homes[i] = bucket_of(hash, salt, fanout)];
         bucket->mixed |= bucket->count++ && bucket->hash != hash;
         bucket->hash = hash;
@@ -92,19 +83,18 @@ static PyObject *deal(PyObject *module, PyObject *args)
             goto done;
     }
     if (count != PyList_GET_SIZE(records)) {
-        PyErr_SetString(PyExc_RuntimeError, "the batch changed while it was dealt");
+        PyErr_SetString(PyExc_RuntimeError, "the batch changed while it was partitioned");
         goto done;
     }
     for (Py_ssize_t i = 0; i < count; i++) {
         Bucket *bucket = &buckets[homes[i]];
         int64_t position = first + i;
-        if (listed)
-            memcpy(&position, PyBytes_AS_STRING(positions) + 8 * i, 8);
+        if (listed) memcpy(&position, PyBytes_AS_STRING(positions) + 8 * i, 8);
         memcpy(PyBytes_AS_STRING(bucket->positions) + 8 * bucket->filled, &position, 8);
         PyList_SET_ITEM(bucket->records, bucket->filled, Py_NewRef(PyList_GET_ITEM(records, i)));
         bucket->filled++;
     }
-    dealt = describe(buckets, fanout);
+    partitioned = describe(buckets, fanout);
 done:
     for (Py_ssize_t i = 0; buckets && i < fanout; i++) {
         Py_XDECREF(buckets[i].records);
@@ -112,12 +102,11 @@ done:
     }
     PyMem_Free(buckets);
     PyMem_Free(homes);
-    return dealt;
+    return partitioned;
 }
 
 /* CPython 3.13.5's PyDict_SetDefault damages a dict that it fails to grow, and returns a value. */
-static inline PyObject *set_default(PyObject *table, PyObject *key, PyObject *value)
-{
+static inline PyObject *set_default(PyObject *table, PyObject *key, PyObject *value) {
 #if PY_VERSION_HEX < 0x030D0000
     return PyDict_SetDefault(table, key, value);
 #else
@@ -126,8 +115,7 @@ static inline PyObject *set_default(PyObject *table, PyObject *key, PyObject *va
 #endif
 }
 
-static inline int add_weight(Py_ssize_t *sum, PyObject *value)
-{
+static inline int add_weight(Py_ssize_t *sum, PyObject *value) {
     Py_ssize_t weight = itask_weigh(value);
     *sum += weight;
     return weight < 0 ? -1 : 0;
@@ -135,12 +123,10 @@ static inline int add_weight(Py_ssize_t *sum, PyObject *value)
 
 /* 1 if the key is new, 0 if its value was merged, -1 on error. Adds to `weight` what it added. */
 static int fold_one(PyObject *table, PyObject *key, PyObject *value, PyObject *merge,
-                    Py_ssize_t *weight)
-{
+                    Py_ssize_t *weight) {
     Py_ssize_t before = PyDict_GET_SIZE(table);
     PyObject *old = set_default(table, key, value);
-    if (!old)
-        return -1;
+    if (!old) return -1;
     if (PyDict_GET_SIZE(table) > before) {
         *weight += TABLE_ENTRY;
         return add_weight(weight, key) || add_weight(weight, value) ? -1 : 1;
@@ -148,8 +134,7 @@ static int fold_one(PyObject *table, PyObject *key, PyObject *value, PyObject *m
     Py_INCREF(old);
     PyObject *merged = PyObject_Vectorcall(merge, (PyObject *[]){old, value}, 2, NULL);
     Py_DECREF(old);
-    if (!merged)
-        return -1;
+    if (!merged) return -1;
     int status = PyDict_SetItem(table, key, merged);
     if (!status && !PyLong_CheckExact(merged) && !PyFloat_CheckExact(merged))
         status = add_weight(weight, value);
@@ -157,8 +142,7 @@ static int fold_one(PyObject *table, PyObject *key, PyObject *value, PyObject *m
     return status;
 }
 
-static PyObject *fold(PyObject *module, PyObject *args)
-{
+static PyObject *fold(PyObject *module, PyObject *args) {
     PyObject *table, *pairs, *merge;
     const char *positions = NULL;
     Py_ssize_t length = 0, weight = 0, kept = 0, i = 0;
@@ -166,8 +150,7 @@ static PyObject *fold(PyObject *module, PyObject *args)
                           &positions, &length))
         return NULL;
     char *firsts = PyMem_Malloc(length + 1);
-    if (!firsts)
-        return PyErr_NoMemory();
+    if (!firsts) return PyErr_NoMemory();
     int status = 0;
     for (; status >= 0 && i < PyList_GET_SIZE(pairs) && is_pair(PyList_GET_ITEM(pairs, i)); i++) {
         PyObject **pair = PySequence_Fast_ITEMS(PyList_GET_ITEM(pairs, i));
@@ -186,7 +169,7 @@ static PyObject *fold(PyObject *module, PyObject *args)
 }
 
 static PyMethodDef functions[] = {
-    {"deal", deal, METH_VARARGS, NULL},
+    {"hash_partition", hash_partition, METH_VARARGS, NULL},
     {"fold", fold, METH_VARARGS, NULL},
     {0},
 };

@@ -1,6 +1,6 @@
-/* What the files of spark_itask._native share. spark_itask/kernel/portable.py is their specification. */
-#ifndef SPARK_ITASK_H
-#define SPARK_ITASK_H
+/* What the files of spark_itask._native share. kernel/portable.py is their
+ * specification. */
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -10,8 +10,7 @@
 /* Advances about once a millisecond while any task is watched. */
 extern atomic_uint itask_ticks;
 
-static inline Py_ssize_t itask_digit_bytes(PyObject *number)
-{
+static inline Py_ssize_t itask_digit_bytes(PyObject *number) {
 #if PY_VERSION_HEX >= 0x030C0000
     size_t digits = ((PyLongObject *)number)->long_value.lv_tag >> _PyLong_NON_SIZE_BITS;
 #else
@@ -21,34 +20,27 @@ static inline Py_ssize_t itask_digit_bytes(PyObject *number)
 }
 
 /* The weight of a value that has no parts, or 0 for any other. */
-static inline __attribute__((always_inline)) Py_ssize_t itask_weigh_flat(PyObject *value)
-{
-    if (PyLong_CheckExact(value))
-        return 40 + (itask_digit_bytes(value) & ~15);
+static inline __attribute__((always_inline)) Py_ssize_t itask_weigh_flat(PyObject *value) {
+    if (PyLong_CheckExact(value)) return 40 + (itask_digit_bytes(value) & ~15);
     if (PyUnicode_CheckExact(value))
         return 64 + PyUnicode_GET_LENGTH(value) * PyUnicode_KIND(value);
-    if (PyFloat_CheckExact(value))
-        return 40;
-    if (PyBytes_CheckExact(value))
-        return 48 + PyBytes_GET_SIZE(value);
+    if (PyFloat_CheckExact(value)) return 40;
+    if (PyBytes_CheckExact(value)) return 48 + PyBytes_GET_SIZE(value);
     return value == Py_None || PyBool_Check(value) ? 8 : 0;
 }
 
 Py_ssize_t itask_weigh_any(PyObject *record);
 
 /* An estimate of the bytes that a record holds, or -1 on error. */
-static inline __attribute__((always_inline)) Py_ssize_t itask_weigh(PyObject *record)
-{
+static inline __attribute__((always_inline)) Py_ssize_t itask_weigh(PyObject *record) {
     Py_ssize_t weight = PyTuple_CheckExact(record) ? 0 : itask_weigh_flat(record);
     return weight ? weight : itask_weigh_any(record);
 }
 
 /* The next record, or NULL with an exception set only if it is a real error. */
-static inline PyObject *itask_next(PyObject *iterator)
-{
+static inline PyObject *itask_next(PyObject *iterator) {
     PyObject *record = Py_TYPE(iterator)->tp_iternext(iterator);
-    if (!record && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_StopIteration))
-        PyErr_Clear();
+    if (!record && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_StopIteration)) PyErr_Clear();
     return record;
 }
 
@@ -75,12 +67,10 @@ PyObject *stream_new(PyObject *(*next)(Stream *), PyObject *first, PyObject *sec
 int stream_init(void);
 int sampler_init(PyObject *module);
 int weight_init(PyObject *module);
-int gate_init(PyObject *module);
-int outflow_init(PyObject *module);
+int slice_iterator_init(PyObject *module);
+int output_iterator_init(PyObject *module);
 int order_init(PyObject *module);
 int hashing_init(PyObject *module);
 int codec_init(PyObject *module);
 int packed_fold_init(PyObject *module);
 int operators_init(PyObject *module);
-
-#endif

@@ -1,14 +1,11 @@
 #include "itask.h"
 
-void itask_disarm_stop_iteration(void)
-{
-    if (!PyErr_ExceptionMatches(PyExc_StopIteration))
-        return;
+void itask_disarm_stop_iteration(void) {
+    if (!PyErr_ExceptionMatches(PyExc_StopIteration)) return;
     PyObject *type, *cause, *traceback;
     PyErr_Fetch(&type, &cause, &traceback);
     PyErr_NormalizeException(&type, &cause, &traceback);
-    if (traceback)
-        PyException_SetTraceback(cause, traceback);
+    if (traceback) PyException_SetTraceback(cause, traceback);
     PyObject *error = PyObject_CallFunction(
         PyExc_RuntimeError, "s", "a key function, a comparison or a merge raised StopIteration");
     if (error) {
@@ -21,8 +18,7 @@ void itask_disarm_stop_iteration(void)
     Py_XDECREF(traceback);
 }
 
-PyObject *itask_failed_before(void)
-{
+PyObject *itask_failed_before(void) {
     return PyErr_Format(PyExc_RuntimeError, "records were lost to an earlier error");
 }
 
@@ -33,13 +29,12 @@ static struct PyModuleDef definition = {
     .m_size = -1,
 };
 
-PyMODINIT_FUNC PyInit__native(void)
-{
+PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (stream_init() || sampler_init(module) || weight_init(module) ||
-                   gate_init(module) || outflow_init(module) || order_init(module) ||
-                   hashing_init(module) || codec_init(module) || packed_fold_init(module) ||
-                   operators_init(module)))
+                   slice_iterator_init(module) || output_iterator_init(module) ||
+                   order_init(module) || hashing_init(module) || codec_init(module) ||
+                   packed_fold_init(module) || operators_init(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -6,8 +6,7 @@
 static PyObject *no_arguments, *zero, *name_data, *name_index, *name_maxindex;
 
 /* The interpreter does the unpacking, so that its errors are the usual ones. */
-int unpack_any(PyObject *record, PyObject **key, PyObject **value)
-{
+int unpack_any(PyObject *record, PyObject **key, PyObject **value) {
     static PyObject *as_pair;
     if (!as_pair) {
         PyObject *portable = PyImport_ImportModule("spark_itask.kernel.portable_operators");
@@ -20,11 +19,9 @@ int unpack_any(PyObject *record, PyObject **key, PyObject **value)
     return status;
 }
 
-static PyObject *tag_next(Stream *stream)
-{
+static PyObject *tag_next(Stream *stream) {
     PyObject *record = itask_next(stream->held[0]), *key = NULL, *value = NULL;
-    if (!record)
-        return NULL;
+    if (!record) return NULL;
     if (!stream->option || is_exact_pair(record)) {
         unpack_pair(record, &key, &value);
     } else if ((key = PyObject_GetItem(record, zero))) {
@@ -36,8 +33,7 @@ static PyObject *tag_next(Stream *stream)
     return pair_of(key, pair_of(Py_NewRef(stream->held[1]), value));
 }
 
-static PyObject *tag(PyObject *module, PyObject *args)
-{
+static PyObject *tag(PyObject *module, PyObject *args) {
     PyObject *source, *side;
     int indexed;
     if (!PyArg_ParseTuple(args, "OO!p", &source, &PyLong_Type, &side, &indexed) ||
@@ -47,8 +43,7 @@ static PyObject *tag(PyObject *module, PyObject *args)
 }
 
 /* The next (key, sides) of a stream of rows. */
-static PyObject *next_row(PyObject *rows, Py_ssize_t least_sides)
-{
+static PyObject *next_row(PyObject *rows, Py_ssize_t least_sides) {
     PyObject *row = itask_next(rows);
     if (row && !(is_exact_pair(row) && PyTuple_CheckExact(PyTuple_GET_ITEM(row, 1)) &&
                  PyTuple_GET_SIZE(PyTuple_GET_ITEM(row, 1)) >= least_sides)) {
@@ -58,8 +53,7 @@ static PyObject *next_row(PyObject *rows, Py_ssize_t least_sides)
     return row;
 }
 
-static PyObject *result_of(PyObject *kind, PyObject *values)
-{
+static PyObject *result_of(PyObject *kind, PyObject *values) {
     Py_ssize_t length = PyObject_Size(values);
     PyObject *count = length < 0 ? NULL : PyLong_FromSsize_t(length);
     PyObject *result =
@@ -72,11 +66,9 @@ static PyObject *result_of(PyObject *kind, PyObject *values)
     return result;
 }
 
-static PyObject *results_next(Stream *stream)
-{
+static PyObject *results_next(Stream *stream) {
     PyObject *row = next_row(stream->held[0], 1), *kind = stream->held[1];
-    if (!row)
-        return NULL;
+    if (!row) return NULL;
     PyObject *sides = PyTuple_GET_ITEM(row, 1), *value;
     if (stream->option) {
         value = result_of(kind, PyTuple_GET_ITEM(sides, 0));
@@ -95,8 +87,7 @@ static PyObject *results_next(Stream *stream)
     return pair;
 }
 
-static PyObject *results(PyObject *module, PyObject *args)
-{
+static PyObject *results(PyObject *module, PyObject *args) {
     PyObject *rows, *kind;
     int single;
     if (!PyArg_ParseTuple(args, "OO!p", &rows, &PyType_Type, &kind, &single) || need_iterator(rows))
@@ -108,8 +99,7 @@ enum { ROWS, KEY, LEFTS, LEFT, RIGHT_GROUP, RIGHTS }; /* what a join holds */
 enum { KEEP_LEFT = 1, KEEP_RIGHT = 2 };
 
 /* Starts on a row's product. A row with just one record in it gives that at once. */
-static PyObject *join_row(Stream *stream, PyObject *row)
-{
+static PyObject *join_row(Stream *stream, PyObject *row) {
     PyObject *key = PyTuple_GET_ITEM(row, 0), *sides = PyTuple_GET_ITEM(row, 1);
     PyObject *left = PyTuple_GET_ITEM(sides, 0), *right = PyTuple_GET_ITEM(sides, 1);
     Py_ssize_t lefts = PyObject_Size(left), rights = lefts < 0 ? -1 : PyObject_Size(right);
@@ -130,14 +120,12 @@ static PyObject *join_row(Stream *stream, PyObject *row)
     return NULL;
 }
 
-static PyObject *join_next(Stream *stream)
-{
+static PyObject *join_next(Stream *stream) {
     PyObject **held = stream->held;
     do {
         if (held[RIGHTS]) {
             PyObject *right = itask_next(held[RIGHTS]);
-            if (right)
-                return pair_of(Py_NewRef(held[KEY]), pair_of(Py_NewRef(held[LEFT]), right));
+            if (right) return pair_of(Py_NewRef(held[KEY]), pair_of(Py_NewRef(held[LEFT]), right));
             Py_CLEAR(held[RIGHTS]);
         } else if (held[LEFTS]) {
             Py_XSETREF(held[LEFT], itask_next(held[LEFTS]));
@@ -149,34 +137,28 @@ static PyObject *join_next(Stream *stream)
             }
         } else {
             PyObject *row = next_row(held[ROWS], 2);
-            if (!row)
-                return NULL;
+            if (!row) return NULL;
             PyObject *only = join_row(stream, row);
             Py_DECREF(row);
-            if (only)
-                return only;
+            if (only) return only;
         }
     } while (!PyErr_Occurred());
     return NULL;
 }
 
-static PyObject *join(PyObject *module, PyObject *args)
-{
+static PyObject *join(PyObject *module, PyObject *args) {
     PyObject *rows;
     int left, right;
-    if (!PyArg_ParseTuple(args, "Opp", &rows, &left, &right) || need_iterator(rows))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "Opp", &rows, &left, &right) || need_iterator(rows)) return NULL;
     return stream_new(join_next, rows, NULL, left * KEEP_LEFT | right * KEEP_RIGHT);
 }
 
-static PyObject *reducer_of(PyObject *key, PyObject *function, int is_default, PyObject *count)
-{
+static PyObject *reducer_of(PyObject *key, PyObject *function, int is_default, PyObject *count) {
     Py_ssize_t reducers = is_default ? PyLong_AsSsize_t(count) : 0;
     if (reducers > 0) {
         Py_hash_t hash;
         int status = portable_hash(key, &hash, 0);
-        if (status)
-            return status < 0 ? NULL : PyLong_FromSsize_t(modulo(hash, reducers));
+        if (status) return status < 0 ? NULL : PyLong_FromSsize_t(modulo(hash, reducers));
     }
     PyObject *answer = reducers < 0 && PyErr_Occurred() ? NULL : PyObject_CallOneArg(function, key);
     PyObject *reducer = answer ? PyNumber_Remainder(answer, count) : NULL;
@@ -184,19 +166,16 @@ static PyObject *reducer_of(PyObject *key, PyObject *function, int is_default, P
     return reducer;
 }
 
-static int add_to_batch(PyObject *batches, PyObject *reducer, PyObject *pair)
-{
+static int add_to_batch(PyObject *batches, PyObject *reducer, PyObject *pair) {
     PyObject *batch = PyDict_GetItemWithError(batches, reducer);
-    if (batch)
-        return PyList_Append(batch, pair);
+    if (batch) return PyList_Append(batch, pair);
     batch = PyErr_Occurred() ? NULL : Py_BuildValue("[O]", pair);
     int status = batch ? PyDict_SetItem(batches, reducer, batch) : -1;
     Py_XDECREF(batch);
     return status;
 }
 
-static PyObject *scatter(PyObject *module, PyObject *args)
-{
+static PyObject *scatter(PyObject *module, PyObject *args) {
     PyObject *source, *function, *count, *pair, *key, *value;
     Py_ssize_t most, weight = 0;
     int is_default, status = 0;
@@ -207,8 +186,7 @@ static PyObject *scatter(PyObject *module, PyObject *args)
     while (batches && !status && weight < most && (pair = itask_next(source))) {
         if (!is_exact_pair(pair))
             Py_SETREF(pair, unpack_any(pair, &key, &value) ? NULL : pair_of(key, value));
-        if (!pair)
-            break;
+        if (!pair) break;
         PyObject *reducer = reducer_of(PyTuple_GET_ITEM(pair, 0), function, is_default, count);
         Py_ssize_t own = reducer ? itask_weigh(pair) : -1;
         status = own < 0 ? -1 : add_to_batch(batches, reducer, pair);
@@ -216,8 +194,7 @@ static PyObject *scatter(PyObject *module, PyObject *args)
         Py_XDECREF(reducer);
         Py_DECREF(pair);
     }
-    if (PyErr_Occurred())
-        Py_CLEAR(batches);
+    if (PyErr_Occurred()) Py_CLEAR(batches);
     return batches;
 }
 
@@ -229,8 +206,7 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-int operators_init(PyObject *module)
-{
+int operators_init(PyObject *module) {
     return !(no_arguments = PyTuple_New(0)) || !(zero = PyLong_FromLong(0)) ||
            !(name_data = PyUnicode_InternFromString("data")) ||
            !(name_index = PyUnicode_InternFromString("index")) ||

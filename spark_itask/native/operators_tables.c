@@ -42,14 +42,10 @@ typedef struct {
 
 typedef int (*Absorb)(Table *, Py_ssize_t entry, PyObject *value);
 
-static inline uint32_t tag_of(Py_hash_t hash)
-{
-    return (uint64_t)hash * 0x9e3779b97f4a7c15u >> 32;
-}
+static inline uint32_t tag_of(Py_hash_t hash) { return (uint64_t)hash * 0x9e3779b97f4a7c15u >> 32; }
 
 /* MurmurHash3's finalizer, which is one to one. */
-static inline Py_hash_t mixed(uint64_t x)
-{
+static inline Py_hash_t mixed(uint64_t x) {
     x = (x ^ x >> 33) * 0xff51afd7ed558ccdu;
     x = (x ^ x >> 33) * 0xc4ceb9fe1a85ec53u;
     return x ^ x >> 33;
@@ -57,50 +53,39 @@ static inline Py_hash_t mixed(uint64_t x)
 
 static inline size_t home_of(const Table *table, uint32_t tag) { return tag >> (32 - table->bits); }
 
-static inline size_t after(const Table *table, size_t cell)
-{
+static inline size_t after(const Table *table, size_t cell) {
     return (cell + 1) & (((size_t)1 << table->bits) - 1);
 }
 
-static int resize(void *array, size_t count, size_t size)
-{
+static int resize(void *array, size_t count, size_t size) {
     void *moved = PyMem_Realloc(*(void **)array, count * size);
-    if (!moved)
-        return PyErr_NoMemory(), -1;
+    if (!moved) return PyErr_NoMemory(), -1;
     *(void **)array = moved;
     return 0;
 }
 
-static void place(Table *table, Cell cell)
-{
+static void place(Table *table, Cell cell) {
     size_t at = home_of(table, cell.tag);
-    while (table->cells[at].entry)
-        at = after(table, at);
+    while (table->cells[at].entry) at = after(table, at);
     table->cells[at] = cell;
 }
 
 /* Doubles the cells, of which at most five in eight are ever used. */
-static int grow(Table *table)
-{
+static int grow(Table *table) {
     int bits = table->cells ? table->bits + 1 : FIRST_BITS;
     size_t capacity = ((size_t)5 << bits) / 8, before = table->cells ? (size_t)1 << table->bits : 0;
-    if (bits > 32 || capacity * table->sides > UINT32_MAX)
-        return PyErr_NoMemory(), -1;
-    if (resize(&table->entries, capacity, sizeof(Entry)))
-        return -1;
+    if (bits > 32 || capacity * table->sides > UINT32_MAX) return PyErr_NoMemory(), -1;
+    if (resize(&table->entries, capacity, sizeof(Entry))) return -1;
     Cell *old = table->cells, *cells = PyMem_Calloc((size_t)1 << bits, sizeof(Cell));
-    if (!cells)
-        return PyErr_NoMemory(), -1;
+    if (!cells) return PyErr_NoMemory(), -1;
     table->cells = cells, table->bits = bits, table->capacity = capacity;
     for (size_t i = 0; i < before; i++)
-        if (old[i].entry)
-            place(table, old[i]);
+        if (old[i].entry) place(table, old[i]);
     PyMem_Free(old);
     return 0;
 }
 
-static __attribute__((noinline)) void mix(Table *table)
-{
+static __attribute__((noinline)) void mix(Table *table) {
     table->mixed = 1;
     memset(table->cells, 0, sizeof(Cell) << table->bits);
     for (Py_ssize_t i = 0; i < table->length; i++)
@@ -108,15 +93,12 @@ static __attribute__((noinline)) void mix(Table *table)
 }
 
 /* Call after some lookups, while no hash waits for one. */
-static inline void review_probes(Table *table, int lookups)
-{
+static inline void review_probes(Table *table, int lookups) {
     table->allowed += PROBES_A_LOOKUP * lookups;
-    if (table->probes - SPARE_PROBES > table->allowed && !table->mixed)
-        mix(table);
+    if (table->probes - SPARE_PROBES > table->allowed && !table->mixed) mix(table);
 }
 
-static inline int equal(PyObject *known, PyObject *key)
-{
+static inline int equal(PyObject *known, PyObject *key) {
     if (PyUnicode_CheckExact(known) && PyUnicode_CheckExact(key)) {
         Py_ssize_t length = PyUnicode_GET_LENGTH(key);
         return PyUnicode_GET_LENGTH(known) == length &&
@@ -127,34 +109,28 @@ static inline int equal(PyObject *known, PyObject *key)
 }
 
 /* The key's entry, which has no value if it is new, or -1 on error. */
-static inline Py_ssize_t find(Table *table, PyObject *key, Py_hash_t hash)
-{
-    if (table->length == table->capacity && grow(table))
-        return -1;
+static inline Py_ssize_t find(Table *table, PyObject *key, Py_hash_t hash) {
+    if (table->length == table->capacity && grow(table)) return -1;
     uint32_t tag = tag_of(hash);
     size_t at = home_of(table, tag);
     for (; table->cells[at].entry; at = after(table, at), table->probes++) {
         Entry *entry = &table->entries[table->cells[at].entry - 1];
-        if (table->cells[at].tag != tag || entry->hash != hash)
-            continue;
+        if (table->cells[at].tag != tag || entry->hash != hash) continue;
         int same = entry->key == key ? 1 : equal(entry->key, key);
-        if (same)
-            return same < 0 ? -1 : entry - table->entries;
+        if (same) return same < 0 ? -1 : entry - table->entries;
     }
     table->entries[table->length] = (Entry){hash, Py_NewRef(key), NULL};
     table->cells[at] = (Cell){tag, ++table->length};
     return table->length - 1;
 }
 
-static inline void prefetch_matches(const Table *table, const Entry *ahead, int count)
-{
+static inline void prefetch_matches(const Table *table, const Entry *ahead, int count) {
     const Entry *likely[AHEAD];
     int found = 0;
     for (int i = 0; i < count; i++) {
         uint32_t tag = tag_of(ahead[i].hash);
         size_t at = home_of(table, tag);
-        while (table->cells[at].entry && table->cells[at].tag != tag)
-            at = after(table, at);
+        while (table->cells[at].entry && table->cells[at].tag != tag) at = after(table, at);
         if (table->cells[at].entry)
             __builtin_prefetch(likely[found++] = &table->entries[table->cells[at].entry - 1]);
     }
@@ -165,28 +141,21 @@ static inline void prefetch_matches(const Table *table, const Entry *ahead, int 
     }
 }
 
-static inline int is_small_constant(PyObject *value)
-{
-    if (PyUnicode_CheckExact(value))
-        return PyUnicode_GET_LENGTH(value) < SHORT_TEXT;
+static inline int is_small_constant(PyObject *value) {
+    if (PyUnicode_CheckExact(value)) return PyUnicode_GET_LENGTH(value) < SHORT_TEXT;
     return PyLong_CheckExact(value) || PyFloat_CheckExact(value) || value == Py_None;
 }
 
 /* The source may change and reuse a mutable value, so a combiner must see that before the next. */
-static inline int may_wait(PyObject *value)
-{
-    if (!PyTuple_CheckExact(value))
-        return is_small_constant(value);
+static inline int may_wait(PyObject *value) {
+    if (!PyTuple_CheckExact(value)) return is_small_constant(value);
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(value); i++)
-        if (i == AHEAD || !is_small_constant(PyTuple_GET_ITEM(value, i)))
-            return 0;
+        if (i == AHEAD || !is_small_constant(PyTuple_GET_ITEM(value, i))) return 0;
     return 1;
 }
 
-static int claim(Table *table)
-{
-    if (table->incomplete)
-        return itask_failed_before(), -1;
+static int begin_use(Table *table) {
+    if (table->incomplete) return itask_failed_before(), -1;
     if (table->busy || table->closed) {
         PyErr_SetString(PyExc_ValueError, "this table is being filled, or has been read");
         return -1;
@@ -195,10 +164,8 @@ static int claim(Table *table)
 }
 
 static inline __attribute__((always_inline)) PyObject *fill(Table *table, PyObject *source,
-                                                            Absorb absorb)
-{
-    if (need_iterator(source) || claim(table))
-        return NULL;
+                                                            Absorb absorb) {
+    if (need_iterator(source) || begin_use(table)) return NULL;
     table->busy = 1;
     int more = 1, failed = 0;
     while (more && !failed) {
@@ -209,19 +176,14 @@ static inline __attribute__((always_inline)) PyObject *fill(Table *table, PyObje
             PyObject *record = itask_next(source);
             more = record && !unpack_pair(record, &next->key, &next->value);
             Py_XDECREF(record);
-            if (!more)
-                break;
+            if (!more) break;
             count++;
-            if (!(more = (next->hash = PyObject_Hash(next->key)) != -1))
-                break;
-            if (__builtin_expect(table->mixed, 0))
-                next->hash = mixed(next->hash);
-            if (large)
-                __builtin_prefetch(&table->cells[home_of(table, tag_of(next->hash))]);
+            if (!(more = (next->hash = PyObject_Hash(next->key)) != -1)) break;
+            if (__builtin_expect(table->mixed, 0)) next->hash = mixed(next->hash);
+            if (large) __builtin_prefetch(&table->cells[home_of(table, tag_of(next->hash))]);
         } while (large && count < AHEAD && (table->sides || may_wait(ahead[count - 1].value)));
         failed = !more && PyErr_Occurred();
-        if (count > 1)
-            prefetch_matches(table, ahead, count);
+        if (count > 1) prefetch_matches(table, ahead, count);
         for (Entry *next = ahead; next < ahead + count; next++) {
             if (!failed) {
                 Py_ssize_t entry = find(table, next->key, next->hash);
@@ -237,18 +199,15 @@ static inline __attribute__((always_inline)) PyObject *fill(Table *table, PyObje
     return failed ? NULL : Py_NewRef(Py_None);
 }
 
-static void close_table(Table *table)
-{
+static void close_table(Table *table) {
     PyMem_Free(table->cells);
     table->cells = NULL;
     table->closed = 1;
 }
 
 /* The entry to hand out next. Its references are the caller's. */
-static inline Entry *next_entry(Table *table)
-{
-    if (table->drained == table->length)
-        return NULL;
+static inline Entry *next_entry(Table *table) {
+    if (table->drained == table->length) return NULL;
     if (table->drained + AHEAD < table->length) {
         __builtin_prefetch(table->entries[table->drained + AHEAD].key);
         __builtin_prefetch(table->entries[table->drained + AHEAD].value);
@@ -256,40 +215,34 @@ static inline Entry *next_entry(Table *table)
     return &table->entries[table->drained++];
 }
 
-static int table_traverse(Table *table, visitproc visit, void *arg)
-{
+static int table_traverse(Table *table, visitproc visit, void *arg) {
     Py_VISIT(table->create);
     Py_VISIT(table->merge);
     for (Py_ssize_t i = table->drained; i < table->length; i++) {
         Py_VISIT(table->entries[i].key);
         Py_VISIT(table->entries[i].value);
     }
-    for (Py_ssize_t i = table->released; i < table->count; i++)
-        Py_VISIT(table->values[i]);
+    for (Py_ssize_t i = table->released; i < table->count; i++) Py_VISIT(table->values[i]);
     return 0;
 }
 
-static int table_clear(Table *table)
-{
+static int table_clear(Table *table) {
     table->closed = 1;
     for (Entry *entry; (entry = next_entry(table));) {
         Py_DECREF(entry->key);
         Py_XDECREF(entry->value);
     }
-    while (table->released < table->count)
-        Py_DECREF(table->values[table->released++]);
+    while (table->released < table->count) Py_DECREF(table->values[table->released++]);
     Py_CLEAR(table->create);
     Py_CLEAR(table->merge);
     return 0;
 }
 
-static void table_dealloc(Table *table)
-{
+static void table_dealloc(Table *table) {
     PyObject_GC_UnTrack(table);
     table_clear(table);
     void *arrays[] = {table->cells, table->entries, table->values, table->slots, table->ends};
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(arrays); i++)
-        PyMem_Free(arrays[i]);
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(arrays); i++) PyMem_Free(arrays[i]);
     Py_TYPE(table)->tp_free(table);
 }
 
@@ -302,65 +255,52 @@ static PyMemberDef members[] = {{"probes", T_PYSSIZET, offsetof(Table, probes), 
 
 /* Combiner */
 
-static PyObject *combiner_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
-{
+static PyObject *combiner_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *create, *merge;
-    if (!PyArg_ParseTuple(args, "OO", &create, &merge))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "OO", &create, &merge)) return NULL;
     Table *table = (Table *)type->tp_alloc(type, 0);
-    if (table)
-        table->create = Py_NewRef(create), table->merge = Py_NewRef(merge);
+    if (table) table->create = Py_NewRef(create), table->merge = Py_NewRef(merge);
     return (PyObject *)table;
 }
 
-static inline int combine(Table *table, Py_ssize_t entry, PyObject *value)
-{
+static inline int combine(Table *table, Py_ssize_t entry, PyObject *value) {
     PyObject *old = table->entries[entry].value, *new;
     if (!old)
-        new = table->create == Py_None ? Py_NewRef(value)
-                                       : PyObject_CallOneArg(table->create, value);
+        new =
+            table->create == Py_None ? Py_NewRef(value) : PyObject_CallOneArg(table->create, value);
     else if (table->merge == Py_None)
         return 0;
     else
         new = PyObject_Vectorcall(table->merge, (PyObject *[]){old, value}, 2, NULL);
-    if (!new)
-        return table->failed = entry + 1, -1;
+    if (!new) return table->failed = entry + 1, -1;
     table->entries[entry].value = new;
     Py_XDECREF(old);
     return 0;
 }
 
-static PyObject *combiner_fill(Table *table, PyObject *source)
-{
+static PyObject *combiner_fill(Table *table, PyObject *source) {
     return fill(table, source, combine);
 }
 
-static PyObject *combiner_suspect(Table *table, PyObject *least)
-{
+static PyObject *combiner_suspect(Table *table, PyObject *least) {
     Py_ssize_t most = PyLong_AsSsize_t(least), found = table->failed - 1;
-    if (PyErr_Occurred())
-        return NULL;
+    if (PyErr_Occurred()) return NULL;
     for (Py_ssize_t i = table->drained; !table->failed && i < table->length; i++) {
         PyObject *value = table->entries[i].value;
         Py_ssize_t weight = value ? itask_weigh(value) : 0;
-        if (weight < 0)
-            return NULL;
-        if (weight > most)
-            most = weight, found = i;
+        if (weight < 0) return NULL;
+        if (weight > most) most = weight, found = i;
     }
     return found < table->drained ? PyTuple_New(0) : PyTuple_Pack(1, table->entries[found].key);
 }
 
-static PyObject *pairs_next(Stream *stream)
-{
+static PyObject *pairs_next(Stream *stream) {
     Entry *entry = next_entry((Table *)stream->held[0]);
     return entry ? pair_of(entry->key, entry->value) : NULL;
 }
 
-static PyObject *combiner_pairs(Table *table, PyObject *unused)
-{
-    if (claim(table))
-        return NULL;
+static PyObject *combiner_pairs(Table *table, PyObject *unused) {
+    if (begin_use(table)) return NULL;
     close_table(table);
     return stream_new(pairs_next, (PyObject *)table, NULL, 0);
 }
@@ -383,21 +323,16 @@ static PyTypeObject CombinerType = {
 
 /* Grouper */
 
-static PyObject *grouper_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
-{
+static PyObject *grouper_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     int sides;
-    if (!PyArg_ParseTuple(args, "i", &sides))
-        return NULL;
-    if (sides < 1)
-        return PyErr_Format(PyExc_ValueError, "a grouper has at least one side");
+    if (!PyArg_ParseTuple(args, "i", &sides)) return NULL;
+    if (sides < 1) return PyErr_Format(PyExc_ValueError, "a grouper has at least one side");
     Table *table = (Table *)type->tp_alloc(type, 0);
-    if (table)
-        table->sides = sides;
+    if (table) table->sides = sides;
     return (PyObject *)table;
 }
 
-static inline int append(Table *table, uint32_t slot, PyObject **values, Py_ssize_t count)
-{
+static inline int append(Table *table, uint32_t slot, PyObject **values, Py_ssize_t count) {
     if (table->count + count > table->room) {
         Py_ssize_t room = table->count + count + table->count / 2 + 64;
         if (resize(&table->values, room, sizeof(PyObject *)) ||
@@ -412,24 +347,20 @@ static inline int append(Table *table, uint32_t slot, PyObject **values, Py_ssiz
     return 0;
 }
 
-static inline int add_piece(Table *table, Py_ssize_t entry, PyObject *piece)
-{
+static inline int add_piece(Table *table, Py_ssize_t entry, PyObject *piece) {
     Py_ssize_t length = PyTuple_CheckExact(piece) ? PyTuple_GET_SIZE(piece) : 0;
     Py_ssize_t side = length ? PyLong_AsSsize_t(PyTuple_GET_ITEM(piece, 0)) : -1;
-    if (side < 0 && PyErr_Occurred())
-        return -1;
+    if (side < 0 && PyErr_Occurred()) return -1;
     if (side < 0 || side >= table->sides)
         return PyErr_SetString(PyExc_TypeError, "a piece is a tuple that starts with its side"), -1;
     return append(table, entry * table->sides + side, PySequence_Fast_ITEMS(piece) + 1, length - 1);
 }
 
-static PyObject *grouper_fill(Table *table, PyObject *source)
-{
+static PyObject *grouper_fill(Table *table, PyObject *source) {
     return fill(table, source, add_piece);
 }
 
-static int add_row(Table *table, PyObject *row)
-{
+static int add_row(Table *table, PyObject *row) {
     PyObject *sides = is_exact_pair(row) ? PyTuple_GET_ITEM(row, 1) : Py_None;
     int sound = PyTuple_CheckExact(sides) && PyTuple_GET_SIZE(sides) == table->sides;
     for (Py_ssize_t side = 0; sound && side < table->sides; side++)
@@ -437,8 +368,7 @@ static int add_row(Table *table, PyObject *row)
     if (!sound)
         return PyErr_SetString(PyExc_TypeError, "a row is a key and a list for each side"), -1;
     Py_hash_t hash = PyObject_Hash(PyTuple_GET_ITEM(row, 0));
-    if (hash == -1)
-        return -1;
+    if (hash == -1) return -1;
     Py_ssize_t entry = find(table, PyTuple_GET_ITEM(row, 0), table->mixed ? mixed(hash) : hash);
     review_probes(table, 1);
     for (Py_ssize_t side = 0; entry >= 0 && side < table->sides; side++) {
@@ -450,16 +380,15 @@ static int add_row(Table *table, PyObject *row)
     return entry < 0 ? -1 : 0;
 }
 
-static PyObject *grouper_refill(Table *table, PyObject *args)
-{
+static PyObject *grouper_refill(Table *table, PyObject *args) {
     PyObject *rows;
     const char *positions;
     Py_ssize_t length, kept = 0;
-    if (!PyArg_ParseTuple(args, "O!y#", &PyList_Type, &rows, &positions, &length) || claim(table))
+    if (!PyArg_ParseTuple(args, "O!y#", &PyList_Type, &rows, &positions, &length) ||
+        begin_use(table))
         return NULL;
     char *firsts = PyMem_Malloc(length + 1);
-    if (!firsts)
-        return PyErr_NoMemory();
+    if (!firsts) return PyErr_NoMemory();
     int status = 0;
     table->busy = 1;
     for (Py_ssize_t i = 0; !status && i < PyList_GET_SIZE(rows); i++) {
@@ -480,23 +409,19 @@ static PyObject *grouper_refill(Table *table, PyObject *args)
 }
 
 /* A counting sort, which keeps the values of a slot in the order that they came. */
-static int sort_by_slot(Table *table)
-{
+static int sort_by_slot(Table *table) {
     size_t slots = table->length * table->sides, start = 0;
     size_t *ends = table->ends = PyMem_Calloc(slots + 1, sizeof(size_t));
     PyObject **sorted = PyMem_Malloc((table->count + 1) * sizeof(PyObject *));
-    if (!ends || !sorted)
-        return PyMem_Free(sorted), PyErr_NoMemory(), -1;
-    for (Py_ssize_t i = 0; i < table->count; i++)
-        ends[table->slots[i]]++;
+    if (!ends || !sorted) return PyMem_Free(sorted), PyErr_NoMemory(), -1;
+    for (Py_ssize_t i = 0; i < table->count; i++) ends[table->slots[i]]++;
     for (size_t slot = 0; slot < slots; slot++) {
         size_t length = ends[slot];
         ends[slot] = start;
         start += length;
     }
     for (Py_ssize_t i = 0; i < table->count; i++) {
-        if (i + AHEAD < table->count)
-            __builtin_prefetch(&ends[table->slots[i + AHEAD]]);
+        if (i + AHEAD < table->count) __builtin_prefetch(&ends[table->slots[i + AHEAD]]);
         sorted[ends[table->slots[i]]++] = table->values[i];
     }
     PyMem_Free(table->values);
@@ -506,8 +431,7 @@ static int sort_by_slot(Table *table)
 }
 
 /* The values from the first unreleased one up to `end`, which the list takes over. */
-static inline PyObject *release_list(Table *table, Py_ssize_t end)
-{
+static inline PyObject *release_list(Table *table, Py_ssize_t end) {
     PyObject *list = PyList_New(end - table->released);
     for (Py_ssize_t i = 0; list && table->released < end; i++) {
         if (table->released + AHEAD < table->count)
@@ -517,37 +441,30 @@ static inline PyObject *release_list(Table *table, Py_ssize_t end)
     return list;
 }
 
-/* The same, but each stretch that weighs `most` is replaced by what `store` makes of it. */
-static PyObject *release_stored(Table *table, Py_ssize_t end, PyObject *store, Py_ssize_t most)
-{
+/* The same, but each run of values that weighs `most` is replaced by what `store` makes of it. */
+static PyObject *release_stored(Table *table, Py_ssize_t end, PyObject *store, Py_ssize_t most) {
     PyObject *list = PyList_New(0);
     Py_ssize_t weight = 0;
     for (Py_ssize_t i = table->released; list && i < end; i++) {
         Py_ssize_t own = itask_weigh(table->values[i]);
-        if (own < 0)
-            Py_CLEAR(list);
-        if (own < 0 || (weight += own) < most)
-            continue;
+        if (own < 0) Py_CLEAR(list);
+        if (own < 0 || (weight += own) < most) continue;
         PyObject *stored = PyObject_CallFunction(store, "Nn", release_list(table, i + 1), weight);
-        if (!stored || PyList_Append(list, stored))
-            Py_CLEAR(list);
+        if (!stored || PyList_Append(list, stored)) Py_CLEAR(list);
         Py_XDECREF(stored);
         weight = 0;
     }
     PyObject *rest = list ? release_list(table, end) : NULL;
-    if (rest && PyList_GET_SIZE(list))
-        Py_SETREF(rest, PySequence_InPlaceConcat(list, rest));
+    if (rest && PyList_GET_SIZE(list)) Py_SETREF(rest, PySequence_InPlaceConcat(list, rest));
     Py_XDECREF(list);
     return rest;
 }
 
-static PyObject *rows_next(Stream *stream)
-{
+static PyObject *rows_next(Stream *stream) {
     Table *table = (Table *)stream->held[0];
     PyObject *store = stream->held[1];
     Entry *entry = next_entry(table);
-    if (!entry)
-        return NULL;
+    if (!entry) return NULL;
     const size_t *ends = &table->ends[(entry - table->entries) * table->sides];
     PyObject *sides = PyTuple_New(table->sides);
     for (Py_ssize_t side = 0; sides && side < table->sides; side++) {
@@ -562,18 +479,15 @@ static PyObject *rows_next(Stream *stream)
     return pair_of(entry->key, sides);
 }
 
-static PyObject *grouper_rows(Table *table, PyObject *args)
-{
+static PyObject *grouper_rows(Table *table, PyObject *args) {
     PyObject *store = Py_None;
     Py_ssize_t most = 0;
-    if (!PyArg_ParseTuple(args, "|On", &store, &most) || claim(table))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "|On", &store, &most) || begin_use(table)) return NULL;
     close_table(table);
     return sort_by_slot(table) ? NULL : stream_new(rows_next, (PyObject *)table, store, most);
 }
 
-static PyObject *grouper_last_key(Table *table, PyObject *unused)
-{
+static PyObject *grouper_last_key(Table *table, PyObject *unused) {
     return Py_NewRef(table_length(table) ? table->entries[table->length - 1].key : Py_None);
 }
 
@@ -594,7 +508,6 @@ static PyTypeObject GrouperType = {
                                   {0}},
 };
 
-int operators_tables_init(PyObject *module)
-{
+int operators_tables_init(PyObject *module) {
     return PyModule_AddType(module, &CombinerType) || PyModule_AddType(module, &GrouperType);
 }

@@ -16,8 +16,7 @@ typedef struct {
 } Merge;
 
 /* As `a < b`, which is all that `sorted` asks of keys. */
-static int less(PyObject *a, PyObject *b)
-{
+static int less(PyObject *a, PyObject *b) {
     if (PyFloat_CheckExact(a) && PyFloat_CheckExact(b))
         return PyFloat_AS_DOUBLE(a) < PyFloat_AS_DOUBLE(b);
     if (PyUnicode_CheckExact(a) && PyUnicode_CheckExact(b) && PyUnicode_IS_COMPACT(a) &&
@@ -26,8 +25,7 @@ static int less(PyObject *a, PyObject *b)
     return PyObject_RichCompareBool(a, b, Py_LT);
 }
 
-static inline int precedes(Merge *merge, Head *a, Head *b)
-{
+static inline int precedes(Merge *merge, Head *a, Head *b) {
     if (merge->reverse) {
         Head *swap = a;
         a = b, b = swap;
@@ -36,27 +34,21 @@ static inline int precedes(Merge *merge, Head *a, Head *b)
 }
 
 /* Whether run `a` goes before run `b`. The earlier run wins a tie. */
-static inline int wins(Merge *merge, Py_ssize_t a, Py_ssize_t b)
-{
+static inline int wins(Merge *merge, Py_ssize_t a, Py_ssize_t b) {
     Head *first = &merge->heads[a], *second = &merge->heads[b];
-    if (!first->record || !second->record)
-        return first->record != NULL;
-    if (a > b)
-        return precedes(merge, first, second);
+    if (!first->record || !second->record) return first->record != NULL;
+    if (a > b) return precedes(merge, first, second);
     int behind = precedes(merge, second, first);
     return behind < 0 ? -1 : !behind;
 }
 
-static int refill(Merge *merge, Head *head)
-{
+static int refill(Merge *merge, Head *head) {
     Py_CLEAR(head->key);
     Py_CLEAR(head->record);
-    if (!(head->record = itask_next(head->source)))
-        return PyErr_Occurred() ? -1 : 0;
+    if (!(head->record = itask_next(head->source))) return PyErr_Occurred() ? -1 : 0;
     head->key = merge->key == Py_None ? Py_NewRef(head->record)
                                       : PyObject_CallOneArg(merge->key, head->record);
-    if (!head->key)
-        return -1;
+    if (!head->key) return -1;
     int overflow = 1;
     if (PyLong_CheckExact(head->key))
         head->number = PyLong_AsLongLongAndOverflow(head->key, &overflow);
@@ -65,23 +57,19 @@ static int refill(Merge *merge, Head *head)
 }
 
 /* Plays the matches below `node`, and returns their winner or -1. */
-static Py_ssize_t build(Merge *merge, Py_ssize_t node)
-{
+static Py_ssize_t build(Merge *merge, Py_ssize_t node) {
     if (node >= merge->size)
         return refill(merge, &merge->heads[node - merge->size]) ? -1 : node - merge->size;
     Py_ssize_t left = build(merge, 2 * node), right = left < 0 ? -1 : build(merge, 2 * node + 1);
     int won = right < 0 ? -1 : wins(merge, left, right);
-    if (won < 0)
-        return -1;
+    if (won < 0) return -1;
     merge->losers[node] = won ? right : left;
     return won ? left : right;
 }
 
 /* Moves the last winner's run on by one record, and tells `broken` if that goes backwards. */
-static int step(Merge *merge, Head *head)
-{
-    if (merge->broken == Py_None)
-        return refill(merge, head);
+static int step(Merge *merge, Head *head) {
+    if (merge->broken == Py_None) return refill(merge, head);
     Head last = *head;
     head->record = head->key = NULL;
     int status = refill(merge, head);
@@ -96,32 +84,24 @@ static int step(Merge *merge, Head *head)
     return status;
 }
 
-static Py_ssize_t replay(Merge *merge)
-{
+static Py_ssize_t replay(Merge *merge) {
     Py_ssize_t winner = merge->losers[0];
-    if (!merge->heads[winner].record)
-        return winner;
-    if (step(merge, &merge->heads[winner]))
-        return -1;
+    if (!merge->heads[winner].record) return winner;
+    if (step(merge, &merge->heads[winner])) return -1;
     for (Py_ssize_t node = (winner + merge->size) / 2; node; node /= 2) {
         Py_ssize_t rival = merge->losers[node];
         int lost = wins(merge, rival, winner);
-        if (lost < 0)
-            return -1;
+        if (lost < 0) return -1;
         merge->losers[node] = lost ? winner : rival;
         winner = lost ? rival : winner;
     }
     return winner;
 }
 
-static PyObject *merge_next(Merge *merge)
-{
-    if (merge->busy)
-        return PyErr_Format(PyExc_ValueError, "this merge is already being read");
-    if (merge->failed)
-        return itask_failed_before();
-    if (!merge->size)
-        return NULL;
+static PyObject *merge_next(Merge *merge) {
+    if (merge->busy) return PyErr_Format(PyExc_ValueError, "this merge is already being read");
+    if (merge->failed) return itask_failed_before();
+    if (!merge->size) return NULL;
     merge->busy = 1;
     Py_ssize_t winner = merge->started ? replay(merge) : build(merge, 1);
     merge->busy = 0;
@@ -135,15 +115,13 @@ static PyObject *merge_next(Merge *merge)
     return Py_XNewRef(merge->heads[winner].record);
 }
 
-static PyObject *merge_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
-{
+static PyObject *merge_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *runs, *key, *broken = Py_None;
     int reverse;
     if (!PyArg_ParseTuple(args, "O!Op|O", &PyTuple_Type, &runs, &key, &reverse, &broken))
         return NULL;
     Merge *merge = (Merge *)type->tp_alloc(type, 0);
-    if (!merge)
-        return NULL;
+    if (!merge) return NULL;
     Py_ssize_t size = PyTuple_GET_SIZE(runs);
     merge->key = Py_NewRef(key);
     merge->broken = Py_NewRef(broken);
@@ -164,8 +142,7 @@ static PyObject *merge_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     return (PyObject *)merge;
 }
 
-static int merge_traverse(Merge *merge, visitproc visit, void *arg)
-{
+static int merge_traverse(Merge *merge, visitproc visit, void *arg) {
     Py_VISIT(merge->key);
     Py_VISIT(merge->broken);
     for (Py_ssize_t i = 0; i < merge->size; i++) {
@@ -176,8 +153,7 @@ static int merge_traverse(Merge *merge, visitproc visit, void *arg)
     return 0;
 }
 
-static int merge_clear(Merge *merge)
-{
+static int merge_clear(Merge *merge) {
     merge->failed = 1;
     Py_CLEAR(merge->key);
     Py_CLEAR(merge->broken);
@@ -189,8 +165,7 @@ static int merge_clear(Merge *merge)
     return 0;
 }
 
-static void merge_dealloc(Merge *merge)
-{
+static void merge_dealloc(Merge *merge) {
     PyObject_GC_UnTrack(merge);
     merge_clear(merge);
     PyMem_Free(merge->heads);

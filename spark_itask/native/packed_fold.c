@@ -19,44 +19,32 @@ typedef struct {
     uint32_t hash, taken_by; /* a pair's index plus one */
 } Slot;
 
-static inline int pass(Reader *reader, Py_ssize_t size, int verdict)
-{
-    if (size < 0 || size > reader->end - reader->at)
-        return MALFORMED;
+static inline int pass(Reader *reader, Py_ssize_t size, int verdict) {
+    if (size < 0 || size > reader->end - reader->at) return MALFORMED;
     reader->at += size;
     return verdict;
 }
 
 /* Moves past a value. Two COMPARABLE ones are equal exactly when their bytes are: 1, 1.0 and True
  * are one key with three encodings, and a NaN is one encoding of many keys. */
-static int skip(Reader *reader, int depth)
-{
+static int skip(Reader *reader, int depth) {
     char tag, kind;
-    if (depth > DEPTH + 2 || !get(reader, &tag, 1))
-        return MALFORMED;
+    if (depth > DEPTH + 2 || !get(reader, &tag, 1)) return MALFORMED;
     switch (tag) {
-    case NONE:
-        return COMPARABLE;
+    case NONE: return COMPARABLE;
     case FALSE:
-    case TRUE:
-        return INCOMPARABLE;
-    case INT32:
-        return pass(reader, 4, COMPARABLE);
-    case INT64:
-        return pass(reader, 8, COMPARABLE);
-    case FLOAT:
-        return pass(reader, 8, INCOMPARABLE);
+    case TRUE: return INCOMPARABLE;
+    case INT32: return pass(reader, 4, COMPARABLE);
+    case INT64: return pass(reader, 8, COMPARABLE);
+    case FLOAT: return pass(reader, 8, INCOMPARABLE);
     case ASCII:
-    case BYTES:
-        return pass(reader, get_length(reader, 1), COMPARABLE);
+    case BYTES: return pass(reader, get_length(reader, 1), COMPARABLE);
     case TEXT:
-        if (!get(reader, &kind, 1) || (kind != 1 && kind != 2 && kind != 4))
-            return MALFORMED;
+        if (!get(reader, &kind, 1) || (kind != 1 && kind != 2 && kind != 4)) return MALFORMED;
         return pass(reader, kind * get_length(reader, kind), COMPARABLE);
     }
     Py_ssize_t length = get_length(reader, 1);
-    if (length < 0 || (tag != TUPLE && tag != LIST && tag != DICT))
-        return MALFORMED;
+    if (length < 0 || (tag != TUPLE && tag != LIST && tag != DICT)) return MALFORMED;
     int verdict = tag == TUPLE ? COMPARABLE : INCOMPARABLE;
     for (length *= tag == DICT ? 2 : 1; length && verdict != MALFORMED; length--) {
         int item = skip(reader, depth + 1);
@@ -66,47 +54,39 @@ static int skip(Reader *reader, int depth)
 }
 
 /* The length of the list or tuple that starts here, or -1. */
-static inline Py_ssize_t open_sequence(Reader *reader)
-{
+static inline Py_ssize_t open_sequence(Reader *reader) {
     char tag;
     return get(reader, &tag, 1) && (tag == LIST || tag == TUPLE) ? get_length(reader, 1) : -1;
 }
 
-static int locate(const char *data, Py_ssize_t size, Pair *pairs, Py_ssize_t count)
-{
+static int locate(const char *data, Py_ssize_t size, Pair *pairs, Py_ssize_t count) {
     Py_hash_t (*hash)(const void *, Py_ssize_t) = PyHash_GetFuncDef()->hash;
     Reader reader = {data, data + size};
     while (reader.at < reader.end) {
         Py_ssize_t length = open_sequence(&reader);
-        if (length < 0 || length > count)
-            return MALFORMED;
+        if (length < 0 || length > count) return MALFORMED;
         for (count -= length; length; length--, pairs++) {
-            if (open_sequence(&reader) != 2)
-                return MALFORMED;
+            if (open_sequence(&reader) != 2) return MALFORMED;
             const char *key = reader.at;
             int verdict = skip(&reader, 2);
-            if (verdict != COMPARABLE)
-                return verdict;
+            if (verdict != COMPARABLE) return verdict;
             pairs->key = key - data;
             pairs->value = reader.at - data;
             pairs->hash = (uint32_t)hash(key, reader.at - key);
-            if (skip(&reader, 2) == MALFORMED)
-                return MALFORMED;
+            if (skip(&reader, 2) == MALFORMED) return MALFORMED;
             pairs->bytes = reader.at - key;
         }
     }
     return count ? MALFORMED : COMPARABLE;
 }
 
-static inline int same_key(const char *data, const Pair *a, const Pair *b)
-{
+static inline int same_key(const char *data, const Pair *a, const Pair *b) {
     return a->value - a->key == b->value - b->key &&
            !memcmp(data + a->key, data + b->key, a->value - a->key);
 }
 
 /* Goes backwards, so that each chain is in order. Returns the bytes of the largest, or -1. */
-static Py_ssize_t link_pairs(const char *data, Pair *pairs, Py_ssize_t count)
-{
+static Py_ssize_t link_pairs(const char *data, Pair *pairs, Py_ssize_t count) {
     uint64_t size = count + count / 2 + 1;
     Slot *slots = PyMem_Calloc(size, sizeof(Slot));
     if (!slots) {
@@ -115,8 +95,7 @@ static Py_ssize_t link_pairs(const char *data, Pair *pairs, Py_ssize_t count)
     }
     uint32_t largest = 0;
     for (Py_ssize_t i = count - 1; i >= 0; i--) {
-        if (i >= AHEAD)
-            __builtin_prefetch(&slots[pairs[i - AHEAD].hash * size >> 32]);
+        if (i >= AHEAD) __builtin_prefetch(&slots[pairs[i - AHEAD].hash * size >> 32]);
         Pair *pair = &pairs[i];
         Slot *slot = &slots[pair->hash * size >> 32];
         while (slot->taken_by &&
@@ -135,14 +114,12 @@ static Py_ssize_t link_pairs(const char *data, Pair *pairs, Py_ssize_t count)
     return largest;
 }
 
-static PyObject *read_at(Stream *stream, uint32_t offset)
-{
+static PyObject *read_at(Stream *stream, uint32_t offset) {
     const char *data = PyBytes_AS_STRING(stream->held[DATA]);
     return codec_read(&(Reader){data + offset, data + PyBytes_GET_SIZE(stream->held[DATA])}, 2);
 }
 
-static PyObject *merge_chain(Stream *stream, const Pair *pairs, const Pair *pair)
-{
+static PyObject *merge_chain(Stream *stream, const Pair *pairs, const Pair *pair) {
     PyObject *merged = read_at(stream, pair->value);
     while (merged && pair->next) {
         pair = &pairs[pair->next];
@@ -155,8 +132,7 @@ static PyObject *merge_chain(Stream *stream, const Pair *pairs, const Pair *pair
 }
 
 /* `at` is the first pair that may lead a chain, and `option` their count. An error leaves `at`. */
-static PyObject *next_row(Stream *stream)
-{
+static PyObject *next_row(Stream *stream) {
     const Pair *pairs = (const Pair *)PyBytes_AS_STRING(stream->held[PAIRS]);
     Py_ssize_t at = stream->at;
     for (; at < stream->option; at++) {
@@ -165,11 +141,9 @@ static PyObject *next_row(Stream *stream)
             __builtin_prefetch(PyBytes_AS_STRING(stream->held[DATA]) +
                                pairs[pairs[at + AHEAD].next].value);
         }
-        if (pairs[at].bytes)
-            break;
+        if (pairs[at].bytes) break;
     }
-    if (at == stream->option)
-        return NULL;
+    if (at == stream->option) return NULL;
     int64_t first;
     memcpy(&first, PyBytes_AS_STRING(stream->held[POSITIONS]) + 8 * at, 8);
     PyObject *value = merge_chain(stream, pairs, &pairs[at]);
@@ -179,22 +153,17 @@ static PyObject *next_row(Stream *stream)
     Py_XDECREF(position);
     Py_XDECREF(key);
     Py_XDECREF(value);
-    if (row)
-        stream->at = at + 1;
+    if (row) stream->at = at + 1;
     return row;
 }
 
-static PyObject *fold_packed(PyObject *module, PyObject *args)
-{
+static PyObject *fold_packed(PyObject *module, PyObject *args) {
     PyObject *data, *positions, *merge, *result = NULL;
-    if (!PyArg_ParseTuple(args, "SSO", &data, &positions, &merge))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "SSO", &data, &positions, &merge)) return NULL;
     Py_ssize_t size = PyBytes_GET_SIZE(data), count = PyBytes_GET_SIZE(positions) / 8, largest;
-    if (size > INT32_MAX || count > size)
-        return malformed();
+    if (size > INT32_MAX || count > size) return malformed();
     PyObject *index = PyBytes_FromStringAndSize(NULL, count * sizeof(Pair));
-    if (!index)
-        return NULL;
+    if (!index) return NULL;
     Pair *pairs = (Pair *)PyBytes_AS_STRING(index);
     int verdict = locate(PyBytes_AS_STRING(data), size, pairs, count);
     if (verdict != COMPARABLE) {

@@ -24,15 +24,13 @@ static long page;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wanted = PTHREAD_COND_INITIALIZER;
 
-static void raise_to(atomic_llong *peak, long long value)
-{
+static void raise_to(atomic_llong *peak, long long value) {
     long long seen = atomic_load(peak);
     while (seen < value && !atomic_compare_exchange_weak(peak, &seen, value)) {
     }
 }
 
-static Usage sample(void)
-{
+static Usage sample(void) {
     char text[128], *at = text;
     ssize_t length = pread(statm, text, sizeof text - 1, 0);
     text[length > 0 ? length : 0] = 0;
@@ -45,43 +43,35 @@ static Usage sample(void)
     return now;
 }
 
-static void drop_reserve(void)
-{
+static void drop_reserve(void) {
     void *held = atomic_exchange(&reserve, NULL);
-    if (held)
-        munmap(held, RESERVE);
+    if (held) munmap(held, RESERVE);
 }
 
-static void *run(void *unused)
-{
+static void *run(void *unused) {
     for (int stuck = 0;;) {
         pthread_mutex_lock(&lock);
-        while (!watchers)
-            pthread_cond_wait(&wanted, &lock);
+        while (!watchers) pthread_cond_wait(&wanted, &lock);
         pthread_mutex_unlock(&lock);
         nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
         Usage now = sample();
         itask_ticks++;
         /* CPython retries for ever when it cannot allocate while it unwinds a MemoryError. */
         stuck = address_limit && now.address_space > address_limit - WALL ? stuck + 1 : 0;
-        if (stuck > STUCK_TICKS)
-            drop_reserve();
+        if (stuck > STUCK_TICKS) drop_reserve();
     }
     return NULL;
 }
 
-static void after_fork(void)
-{
-    if (statm >= 0)
-        close(statm);
+static void after_fork(void) {
+    if (statm >= 0) close(statm);
     statm = -1;
     started = 0;
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     wanted = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 }
 
-static int open_statm(void)
-{
+static int open_statm(void) {
     if (statm < 0 && (statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC)) < 0) {
         PyErr_SetFromErrnoWithFilename(PyExc_OSError, "/proc/self/statm");
         return -1;
@@ -90,8 +80,7 @@ static int open_statm(void)
 }
 
 /* Without the thread, gates still check by weight. */
-static void start(void)
-{
+static void start(void) {
     pthread_attr_t attributes;
     pthread_t thread;
     sigset_t all, before;
@@ -105,18 +94,15 @@ static void start(void)
     pthread_attr_destroy(&attributes);
 }
 
-static PyObject *watch(PyObject *module, PyObject *argument)
-{
+static PyObject *watch(PyObject *module, PyObject *argument) {
     long long limit = PyLong_AsLongLong(argument);
-    if ((limit == -1 && PyErr_Occurred()) || open_statm())
-        return NULL;
+    if ((limit == -1 && PyErr_Occurred()) || open_statm()) return NULL;
     address_limit = limit;
     if (limit && !reserve) {
         void *held = mmap(NULL, RESERVE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         reserve = held == MAP_FAILED ? NULL : held;
     }
-    if (!started)
-        start();
+    if (!started) start();
     pthread_mutex_lock(&lock);
     watchers++;
     pthread_cond_signal(&wanted);
@@ -124,31 +110,25 @@ static PyObject *watch(PyObject *module, PyObject *argument)
     Py_RETURN_NONE;
 }
 
-static PyObject *unwatch(PyObject *module, PyObject *unused)
-{
-    if (!--watchers)
-        drop_reserve();
+static PyObject *unwatch(PyObject *module, PyObject *unused) {
+    if (!--watchers) drop_reserve();
     Py_RETURN_NONE;
 }
 
-static PyObject *release_reserve(PyObject *module, PyObject *unused)
-{
+static PyObject *release_reserve(PyObject *module, PyObject *unused) {
     drop_reserve();
     Py_RETURN_NONE;
 }
 
-static PyObject *trim(PyObject *module, PyObject *unused)
-{
+static PyObject *trim(PyObject *module, PyObject *unused) {
 #ifdef __GLIBC__
     malloc_trim(0);
 #endif
     Py_RETURN_NONE;
 }
 
-static PyObject *usage(PyObject *module, PyObject *unused)
-{
-    if (open_statm())
-        return NULL;
+static PyObject *usage(PyObject *module, PyObject *unused) {
+    if (open_statm()) return NULL;
     Usage now = sample();
     long long address_space = atomic_exchange(&peak_address_space, 0);
     long long resident = atomic_exchange(&peak_resident, 0);
@@ -164,8 +144,7 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-int sampler_init(PyObject *module)
-{
+int sampler_init(PyObject *module) {
     page = sysconf(_SC_PAGESIZE);
     pthread_atfork(NULL, NULL, after_fork);
     return PyModule_AddFunctions(module, functions);

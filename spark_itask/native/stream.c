@@ -1,14 +1,10 @@
 /* One iterator type for any loop that can be written as a `next` function. */
 #include "itask.h"
 
-static PyObject *stream_next(Stream *stream)
-{
-    if (stream->busy)
-        return PyErr_Format(PyExc_ValueError, "this iterator is already being read");
-    if (stream->failed)
-        return itask_failed_before();
-    if (!stream->held[0])
-        return NULL;
+static PyObject *stream_next(Stream *stream) {
+    if (stream->busy) return PyErr_Format(PyExc_ValueError, "this iterator is already being read");
+    if (stream->failed) return itask_failed_before();
+    if (!stream->held[0]) return NULL;
     stream->busy = 1;
     PyObject *record = stream->next(stream);
     stream->busy = 0;
@@ -19,22 +15,17 @@ static PyObject *stream_next(Stream *stream)
     return record;
 }
 
-static int stream_traverse(Stream *stream, visitproc visit, void *arg)
-{
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(stream->held); i++)
-        Py_VISIT(stream->held[i]);
+static int stream_traverse(Stream *stream, visitproc visit, void *arg) {
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(stream->held); i++) Py_VISIT(stream->held[i]);
     return 0;
 }
 
-static int stream_clear(Stream *stream)
-{
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(stream->held); i++)
-        Py_CLEAR(stream->held[i]);
+static int stream_clear(Stream *stream) {
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(stream->held); i++) Py_CLEAR(stream->held[i]);
     return 0;
 }
 
-static void stream_dealloc(Stream *stream)
-{
+static void stream_dealloc(Stream *stream) {
     PyObject_GC_UnTrack(stream);
     stream_clear(stream);
     Py_TYPE(stream)->tp_free(stream);
@@ -52,8 +43,7 @@ static PyTypeObject StreamType = {
 };
 
 PyObject *stream_new(PyObject *(*next)(Stream *), PyObject *first, PyObject *second,
-                     Py_ssize_t option)
-{
+                     Py_ssize_t option) {
     Stream *stream = (Stream *)StreamType.tp_alloc(&StreamType, 0);
     if (stream) {
         stream->next = next;

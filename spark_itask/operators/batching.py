@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from spark_itask.kernel.operators import scatter
+from spark_itask.kernel import scatter
 
 Dumps = Callable[[list[Any]], bytes]
 FRAME = 256 << 10

@@ -8,7 +8,7 @@ from typing import Any
 from _spark_plugin import collector
 from spark_itask.contracts.merging import MergeTable
 from spark_itask.errors import brief
-from spark_itask.kernel.operators import Combiner
+from spark_itask.kernel import Combiner
 from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs
 from spark_itask.runtime.scale_loop import ScaleLoop
 from spark_itask.runtime.task import Task

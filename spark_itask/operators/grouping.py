@@ -9,10 +9,10 @@ from typing import Any
 
 from _spark_plugin import collector
 from spark_itask import kernel
-from spark_itask.kernel.operators import Grouper, join, results, tag
+from spark_itask.kernel import Grouper, join, results, tag
 from spark_itask.kernel.portable_operators import Pair, Row
 from spark_itask.operators.running import MapSideLoop, OperatorLoop, Outputs
-from spark_itask.operators.stored_values import StoredValues, has_stretches, store
+from spark_itask.operators.stored_values import StoredValues, has_stored_ranges, store
 from spark_itask.runtime.scale_loop import ScaleLoop
 from spark_itask.runtime.task import Task
 from spark_itask.spill.buckets import Bucket, Buckets, by_hash
@@ -143,7 +143,7 @@ class _SpilledGroups:
     def _with_stored_values(self, rows: Iterator[Row]) -> Iterator[Row]:
         on_disk = partial(StoredValues, self._file)
         for key, groups in rows:
-            if any(map(has_stretches, groups)):
+            if any(map(has_stored_ranges, groups)):
                 self._loop.count("groups on disk")
-                groups = tuple(on_disk(own) if has_stretches(own) else own for own in groups)
+                groups = tuple(on_disk(own) if has_stored_ranges(own) else own for own in groups)
             yield key, groups

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from _spark_plugin import collector
-from spark_itask.kernel.operators import release, sort_plain
+from spark_itask.kernel import release, sort_plain
 from spark_itask.operators.running import OperatorLoop, Outputs
 from spark_itask.runtime.task import Task
 from spark_itask.spill.sorted_runs import SortedRuns, by_key

@@ -9,8 +9,8 @@ from spark_itask import kernel
 from spark_itask.spill.spill_file import SpillFile
 
 
-class Stretch(NamedTuple):
-    """Stands in a group for consecutive values on disk. Those may include further stretches."""
+class StoredRange(NamedTuple):
+    """Stands in a group for consecutive values on disk. Those may include further ranges."""
 
     offset: int
     length: int
@@ -18,22 +18,22 @@ class Stretch(NamedTuple):
     weight: int
 
 
-def has_stretches(group: list[Any]) -> bool:
-    return Stretch in map(type, group)
+def has_stored_ranges(group: list[Any]) -> bool:
+    return StoredRange in map(type, group)
 
 
-def _stretches(group: list[Any]) -> list[Stretch]:
-    return [item for item in group if type(item) is Stretch] if has_stretches(group) else []
+def _stored_ranges(group: list[Any]) -> list[StoredRange]:
+    return [item for item in group if type(item) is StoredRange] if has_stored_ranges(group) else []
 
 
-def _count(group: list[Any], stretches: list[Stretch]) -> int:
-    return len(group) + sum(stretch.values - 1 for stretch in stretches)
+def _count(group: list[Any], ranges: list[StoredRange]) -> int:
+    return len(group) + sum(stored.values - 1 for stored in ranges)
 
 
-def store(file: SpillFile, values: list[Any], weight: int) -> Stretch:
-    inner = _stretches(values)
-    whole = weight + sum(stretch.weight for stretch in inner)
-    return Stretch(*file.write(values, weight), _count(values, inner), whole)
+def store(file: SpillFile, values: list[Any], weight: int) -> StoredRange:
+    inner = _stored_ranges(values)
+    whole = weight + sum(stored.weight for stored in inner)
+    return StoredRange(*file.write(values, weight), _count(values, inner), whole)
 
 
 class StoredValues:
@@ -41,9 +41,9 @@ class StoredValues:
 
     def __init__(self, file: SpillFile, group: list[Any]) -> None:
         self._file, self._group = file, group
-        stretches = _stretches(group)
-        self._length = _count(group, stretches)
-        self.nbytes = sum(stretch.weight for stretch in stretches)
+        ranges = _stored_ranges(group)
+        self._length = _count(group, ranges)
+        self.nbytes = sum(stored.weight for stored in ranges)
         """What the runtime weighs it by, since whatever pickles it loads it."""
 
     def __len__(self) -> int:
@@ -59,14 +59,14 @@ class StoredValues:
         return f"<{self._length} values on disk>"
 
     def _batches(self) -> Iterator[list[Any]]:
-        waiting: list[list[Any] | Stretch] = [self._group]
+        waiting: list[list[Any] | StoredRange] = [self._group]
         while waiting:
             item = waiting.pop()
-            batch = self._file.read(*item[:2])[0] if isinstance(item, Stretch) else item
-            if not has_stretches(batch):
+            batch = self._file.read(*item[:2])[0] if isinstance(item, StoredRange) else item
+            if not has_stored_ranges(batch):
                 yield batch
                 continue
-            for stored, run in groupby(reversed(batch), lambda value: type(value) is Stretch):
+            for stored, run in groupby(reversed(batch), lambda value: type(value) is StoredRange):
                 items = list(run)
                 waiting += items if stored else [items[::-1]]
 

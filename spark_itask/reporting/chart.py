@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
-from _spark_plugin.settings import spell
+from _spark_plugin.settings import format_bytes
 from spark_itask.reporting.sections import printable
 from spark_itask.runtime.counters import Sample
 
@@ -47,7 +47,7 @@ def svg(timeline: Sequence[Sample]) -> str:
         level = y(share * axes.top)
         shapes += [
             f'<path d="M{_LEFT} {level}h{_WIDTH}" stroke="#ddd"/>',
-            _label(_LEFT - 6, level + 4, spell(share * axes.top), "end"),
+            _label(_LEFT - 6, level + 4, format_bytes(share * axes.top), "end"),
             _label(_LEFT + share * _WIDTH, y(0) + 18, f"{share * axes.seconds:.1f} s", "middle"),
         ]
     for run in _runs(timeline, axes):
@@ -64,7 +64,7 @@ def svg(timeline: Sequence[Sample]) -> str:
     shapes += [
         f'<circle class="interrupt" cx="{x(sample.time)}" cy="{y(sample.memory)}" r="3" '
         f'fill="{_INTERRUPT}"><title>{escape(printable(sample.function))}, '
-        f"interrupted at {spell(sample.memory)}</title></circle>"
+        f"interrupted at {format_bytes(sample.memory)}</title></circle>"
         for sample in timeline
         if sample.interrupted
     ]

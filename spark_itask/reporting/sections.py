@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import zc_serializer
-from _spark_plugin.settings import spell
+from _spark_plugin.settings import format_bytes
 from spark_itask.reporting.advice import ADVICE
 from spark_itask.runtime.counters import Sample, Stats
 from zc_serializer.fallback import Code
@@ -39,7 +39,7 @@ def _itasks(stats: Stats) -> list[Section]:
             "@interruptible, or set spark.itask.operators=true."
         )
         return [Section("Interrupts and spills", [none])]
-    memory = [f"The most that one worker had resident was {spell(stats.peak_memory)}."]
+    memory = [f"The most that one worker had resident was {format_bytes(stats.peak_memory)}."]
     if stats.limit:
         memory.append(f"The limit was {stats.limit}.")
     header = [
@@ -57,9 +57,9 @@ def _itasks(stats: Stats) -> list[Section]:
         [
             printable(name),
             *(f"{n:,}" for n in (own.tasks, own.records, own.interrupts, own.replays, own.spills)),
-            spell(own.bytes_spilled),
+            format_bytes(own.bytes_spilled),
             f"{own.seconds_parked:.1f} s",
-            spell(own.peak_memory),
+            format_bytes(own.peak_memory),
         ]
         for name, own in stats.functions.items()
     ]
@@ -83,15 +83,15 @@ def _shuffles(stats: "zc_serializer.Stats | None") -> list[Section]:
         return [Section("Shuffles", [none])]
     routes = [
         ["route", "records", "bytes"],
-        ["exchange", f"{stats.exchange_records:,}", spell(stats.exchange_bytes)],
-        ["inline", f"{stats.inline_records:,}", spell(stats.inline_bytes)],
+        ["exchange", f"{stats.exchange_records:,}", format_bytes(stats.exchange_bytes)],
+        ["inline", f"{stats.inline_records:,}", format_bytes(stats.inline_bytes)],
     ]
     savings = {
         "of shared values was written only once": stats.deduplicated_bytes,
         "of buffers arrived with no copy": stats.mapped_bytes,
         "was fetched from other executors": stats.fetched_bytes,
     }
-    notes = [f"{spell(amount)} {what}." for what, amount in savings.items() if amount]
+    notes = [f"{format_bytes(amount)} {what}." for what, amount in savings.items() if amount]
     advice = [
         (
             f"{records:,} records: " * bool(records) + printable(reason),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from _spark_plugin.settings import spell
+from _spark_plugin.settings import format_bytes
 from spark_itask.reporting import chart
 from spark_itask.reporting.columns import columns
 from spark_itask.reporting.sections import Section
@@ -31,7 +31,7 @@ def _plot(timeline: Sequence[Sample]) -> Iterator[str]:
         peaks[at] = max(peaks[at], round(sample.memory / axes.top * _HEIGHT), 1)
         marks[at] = "^" if sample.interrupted else marks[at]
     for level in range(_HEIGHT, 0, -1):
-        label = spell(axes.top) if level == _HEIGHT else ""
+        label = format_bytes(axes.top) if level == _HEIGHT else ""
         empty = "-" if level == _HEIGHT and axes.top == axes.limit else " "
         yield f"{label:>9} |" + "".join("#" if peak >= level else empty for peak in peaks)
     yield f"{'0':>9} +{''.join(marks).replace(' ', '-')} {axes.seconds:.1f} s"

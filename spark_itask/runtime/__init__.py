@@ -1,10 +1,10 @@
 """The ITask runtime. It knows nothing of Spark.
 
-scale_loop         cuts the input into slices, sized by slow_start and ceiling
+scale_loop         cuts the input into slices, sized by slow_start
 budget             the memory that one ITask may use now
 monitor, limits    read the worker's memory and its limits
 partition_manager  spills waiting data
-scheduler          parks and resumes an executor's tasks, from ledger and daemon_memory
+scheduler          parks and resumes an executor's tasks, from worker_table and daemon_memory
 worker             holds one monitor, partition manager and scheduler for a worker's ITasks
 task, counters     the task attempt, and what is counted for it
 """

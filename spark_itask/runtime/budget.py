@@ -1,7 +1,7 @@
 """The memory that one ITask may use now, and what it does when that is not enough.
 
-An ITask works in stretches: a call, or the merge of one bucket. `growth` is what the worker has
-gained since the stretch began, and `room` is how far that may go.
+An ITask works in steps: a call, or the merge of one bucket. `growth` is what the worker has
+gained since the step began, and `room` is how far that may go.
 """
 
 import os
@@ -13,11 +13,11 @@ from spark_itask import kernel
 from spark_itask.errors import CannotFitError
 from spark_itask.runtime import limits
 from spark_itask.runtime.counters import Sample
-from spark_itask.runtime.ledger import Rank
 from spark_itask.runtime.monitor import Signal, Watch
 from spark_itask.runtime.scheduler import Decision
 from spark_itask.runtime.task import Task
 from spark_itask.runtime.worker import current_worker
+from spark_itask.runtime.worker_table import Rank
 
 SHARE = 0.45
 """The part of the available memory that is room. The rest lets a dict double its table."""
@@ -69,7 +69,7 @@ class MemoryBudget:
         return self._watch.growth
 
     def admit(self) -> None:
-        """Starts a new stretch of work. It may park the task first."""
+        """Starts a new step of work. It may park the task first."""
         self._watch, self._expected = self.worker.monitor.watch(), 0
         self._consult()
         if self.must_park:
@@ -161,12 +161,14 @@ class MemoryBudget:
     def sample(self, interrupted: bool = False) -> None:
         """Adds a point to the report's timeline."""
         recent, self._recent = self._recent, self.worker.monitor.watch()
-        limit, tally = self.worker.limit(), self.task.tally
+        limit, counters = self.worker.limit(), self.task.counters
         mapped = limit.source == limits.ADDRESS_SPACE
         memory = recent.peak_address_space if mapped else recent.peak_resident
         worker = f"{os.uname().nodename}:{self.worker.pid}"
-        tally.note_sample(Sample(time.time(), memory, limit.bytes, interrupted, self.name, worker))
-        tally.peaks[self.name] = max(tally.peaks[self.name], recent.peak_resident)
+        counters.note_sample(
+            Sample(time.time(), memory, limit.bytes, interrupted, self.name, worker)
+        )
+        counters.peaks[self.name] = max(counters.peaks[self.name], recent.peak_resident)
         self._sampled = time.monotonic()
 
     def _refuse_beyond_limit(self, growth: int) -> None:
@@ -190,7 +192,7 @@ class MemoryBudget:
         self._consulted = time.monotonic()
 
     def _reserve(self, decision: Decision) -> int:
-        """Takes the scheduler's decision, and answers with the most that this stretch may reach."""
+        """Takes the scheduler's decision, and answers with the most that this step may reach."""
         worker = self.worker
         self.must_park, self._available = not decision.run, decision.available
         if limit := worker.monitor.address_limit:

@@ -50,7 +50,7 @@ class Stats(FunctionStats):
     timeline: tuple[Sample, ...] = field(default=(), repr=False)
 
 
-class Tally:
+class TaskCounters:
     """The counters of one task while it runs, and their sum on the driver."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Tally:
         if len(self.timeline) > TIMELINE_LENGTH:
             self.timeline = _thinned(self.timeline)
 
-    def add(self, other: "Tally") -> "Tally":
+    def add(self, other: "TaskCounters") -> "TaskCounters":
         for function, counts in other.counts.items():
             self.counts[function].update(counts)
         self.peaks |= other.peaks

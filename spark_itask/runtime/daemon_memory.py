@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def family_memory(proc: Path = Path("/proc")) -> dict[int, int]:
+def daemon_memory(proc: Path = Path("/proc")) -> dict[int, int]:
     """Private resident bytes by process id. Empty unless this process is a fork of its parent.
 
     Linux may omit a child while another exits, so read it again from time to time. psutil would

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from _spark_plugin.settings import spell
+from _spark_plugin.settings import format_bytes
 
 ADDRESS_SPACE = "the address-space limit (spark.executor.pyspark.memory)"
 SETTING = "spark.itask.memory"
@@ -31,7 +31,7 @@ class Limit:
     source: str
 
     def __str__(self) -> str:
-        return f"{spell(self.bytes)}, from {self.source}"
+        return f"{format_bytes(self.bytes)}, from {self.source}"
 
 
 def address_space_limit() -> Limit | None:

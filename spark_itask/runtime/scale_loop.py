@@ -14,12 +14,11 @@ from typing import Any
 
 from spark_itask import kernel
 from spark_itask.errors import CannotFitError, SpillError, brief
-from spark_itask.kernel import Gate
+from spark_itask.kernel import SliceIterator
 from spark_itask.runtime.budget import MAKE_IT_SMALLER, MemoryBudget
-from spark_itask.runtime.ceiling import Ceiling
 from spark_itask.runtime.monitor import Watch
 from spark_itask.runtime.record_format import RecordFormat
-from spark_itask.runtime.slow_start import FIRST, Footprint, SlowStart
+from spark_itask.runtime.slow_start import FIRST, Ceiling, Footprint, SlowStart
 from spark_itask.runtime.task import Task
 
 
@@ -67,8 +66,8 @@ class ScaleLoop:
         self._last_call = Footprint()
         self._all_calls: Watch | None = None
         self._forced_lengths = task.forced_lengths() if self.forced else None
-        self._gate: Gate | None = None
-        self._further_rows = 0  # of the records that the gate has passed, beyond one each
+        self._iterator: SliceIterator | None = None
+        self._further_rows = 0  # of the records that the iterator has passed, beyond one each
         self._more_follows = True
         self._long_run: tuple[Any, int] | None = None  # the boundary value that delays a cut
 
@@ -90,7 +89,7 @@ class ScaleLoop:
                 raise self.budget.cannot_fit() from error
         finally:
             self.budget.close()
-            self._gate = None  # it refers back to the loop
+            self._iterator = None  # it refers back to the loop
 
     def read_as(self, format: RecordFormat) -> None:
         """For before the first slice."""
@@ -110,7 +109,9 @@ class ScaleLoop:
         """The records in the next slice under spark.itask.forceInterrupts."""
         return next(self._forced_lengths, None) if self._forced_lengths else None
 
-    def slices(self, records: Iterable[Any], boundary: Boundary | None = None) -> Iterator[Gate]:
+    def slices(
+        self, records: Iterable[Any], boundary: Boundary | None = None
+    ) -> Iterator[SliceIterator]:
         """Consecutive slices: one if there are no records, and otherwise none that is empty.
 
         A slice's `cut` says that another follows. Let go of what it built before asking for that
@@ -120,38 +121,40 @@ class ScaleLoop:
         pending = list(islice(source, 1))
         while True:
             cutter = _Cutter(self, boundary)
-            gate = Gate(source, cutter.check, pending)
-            with self._call(gate):
-                yield gate
-            if not gate.cut:
+            iterator = SliceIterator(source, cutter.check, pending)
+            with self._call(iterator):
+                yield iterator
+            if not iterator.cut:
                 return
             self.interrupted(cutter.cause)
 
     @contextmanager
     def whole(
         self, records: Iterable[Any], check: Callable[[], None], last: bool = False
-    ) -> Iterator[Gate]:
+    ) -> Iterator[SliceIterator]:
         """A slice that cannot be cut. `check` runs every so often while it is read."""
         self._more_follows = not last
 
-        def on_record(gate: Gate, record: Any, weight: int) -> bool:
-            self._before_record(gate, weight)
+        def on_record(iterator: SliceIterator, record: Any, weight: int) -> bool:
+            self._before_record(iterator, weight)
             check()
             self._pass_record(record)
             return False
 
-        gate = Gate(iter(records), on_record, [])
-        with self._call(gate):
-            yield gate
+        iterator = SliceIterator(iter(records), on_record, [])
+        with self._call(iterator):
+            yield iterator
 
-    def ahead(self, source: Iterator[Any], pending: list[Any], boundary: Boundary | None) -> Gate:
+    def ahead(
+        self, source: Iterator[Any], pending: list[Any], boundary: Boundary | None
+    ) -> SliceIterator:
         """The next slice, to be stored for a later call. What follows it waits in `pending`."""
-        return Gate(source, _Cutter(self, boundary).check, pending)
+        return SliceIterator(source, _Cutter(self, boundary).check, pending)
 
     def aborted(self, weight: int) -> None:
         """Forgets a call on `weight` of input that did not fit. The next gets half at most."""
         self.count("replays")
-        self._gate = None
+        self._iterator = None
         self._cuts = True  # even in `check`'s whole run, or the same call would be tried for ever
         self.budget.abort_call()
         self.interrupted("replay")
@@ -160,7 +163,7 @@ class ScaleLoop:
 
     def is_only_call(self) -> bool:
         """Whether the present call is known to have had the whole partition."""
-        ended = self._gate is not None and self._gate.ended
+        ended = self._iterator is not None and self._iterator.ended
         return ended and self.slice.is_first and not self._more_follows
 
     def interrupted(self, cause: str) -> None:
@@ -179,31 +182,31 @@ class ScaleLoop:
             value, position = self._long_run
             run = f"the run of records with the boundary value {brief(value)}"
             return f"{run}, at position {position},", MAKE_IT_SMALLER
-        gate, read = self._gate, self._read_so_far()
+        iterator, read = self._iterator, self._read_so_far()
         subject = f"the record at position {self.slice.offset + max(read - 1, 0)}"
-        if gate and not (gate.cut or gate.ended):
+        if iterator and not (iterator.cut or iterator.ended):
             subject += " or the next"
-        if gate and gate.count > 1:
+        if iterator and iterator.count > 1:
             advice = "Use replay=True if the function has no side effects, make it hold less"
             return f"{subject}, with the {read - 1} before it in the same call,", advice
         return subject, MAKE_IT_SMALLER
 
     @contextmanager
-    def _call(self, gate: Gate) -> Iterator[None]:
-        self._gate, self._further_rows = gate, 0
+    def _call(self, iterator: SliceIterator) -> Iterator[None]:
+        self._iterator, self._further_rows = iterator, 0
         self.count("calls")
         try:
             yield
         except GeneratorExit:
             self.task.count(self.name, "records", self._read_so_far())
             raise
-        if isinstance(gate.error, (SpillError, MemoryError)):
-            raise gate.error  # the function swallowed it, and has not seen all its input
+        if isinstance(iterator.error, (SpillError, MemoryError)):
+            raise iterator.error  # the function swallowed it, and has not seen all its input
         watch = self.budget.end_call(read := self._read_so_far())
         self.task.count(self.name, "records", read)
         self.slice = Slice(self.slice.offset + read, is_first=False)
-        self._gate = None
-        self._learn(gate.weight, watch)
+        self._iterator = None
+        self._learn(iterator.weight, watch)
 
     def _learn(self, weight: int, watch: Watch) -> None:
         # What is kept is read as a level. A sum of each call's growth would drift upwards, since
@@ -218,14 +221,16 @@ class ScaleLoop:
             self._ceiling.learn(call, self.budget.room)
 
     def _read_so_far(self) -> int:
-        return self._gate.count + self._further_rows if self._gate else 0
+        return self._iterator.count + self._further_rows if self._iterator else 0
 
-    def _before_record(self, gate: Gate, weight: int) -> None:
-        if not gate.count:
+    def _before_record(self, iterator: SliceIterator, weight: int) -> None:
+        if not iterator.count:
             self.budget.begin_call()
-        if self._slow_start and gate is self._gate:
-            self.budget.expect(self._slow_start.density * gate.weight)
-        gate.due = gate.weight + weight + min(self.format.check_every, self.budget.room // 8)
+        if self._slow_start and iterator is self._iterator:
+            self.budget.expect(self._slow_start.density * iterator.weight)
+        iterator.due = (
+            iterator.weight + weight + min(self.format.check_every, self.budget.room // 8)
+        )
 
     def _pass_record(self, record: Any) -> None:
         self._further_rows += self.format.rows(record) - 1
@@ -239,48 +244,50 @@ class _Cutter:
         self._loop, self._boundary = loop, boundary
         self._length = loop.forced_length()
         self._heavy = loop.format.check_every // 64  # a record that is worth a look at memory
-        # The gate does not ask about every record, so `_last` counts only at `_last_count`.
+        # The iterator does not ask about every record, so `_last` counts only at `_last_count`.
         self._last: Any = None
         self._last_count = -1
 
-    def check(self, gate: Gate, record: Any, weight: int) -> bool:
+    def check(self, iterator: SliceIterator, record: Any, weight: int) -> bool:
         loop = self._loop
-        loop._before_record(gate, weight)
-        if gate.count and loop._cuts and not self.cause:
-            self.cause = self._cause(gate, weight)
-        if self.cause and self._may_cut_before(gate, record, weight):
+        loop._before_record(iterator, weight)
+        if iterator.count and loop._cuts and not self.cause:
+            self.cause = self._cause(iterator, weight)
+        if self.cause and self._may_cut_before(iterator, record, weight):
             return True
         if self._boundary:
-            self._last, self._last_count = self._boundary.last(record), gate.count + 1
+            self._last, self._last_count = self._boundary.last(record), iterator.count + 1
         loop._pass_record(record)
-        gate.due = 0 if self.cause or self._length else min(gate.due, loop.cap())
+        iterator.due = 0 if self.cause or self._length else min(iterator.due, loop.cap())
         return False
 
-    def _cause(self, gate: Gate, weight: int) -> str:
+    def _cause(self, iterator: SliceIterator, weight: int) -> str:
         loop, budget = self._loop, self._loop.budget
         if self._length:
-            if gate.count >= self._length:
+            if iterator.count >= self._length:
                 return "force"
-            if gate.count % 64 and weight < self._heavy:
+            if iterator.count % 64 and weight < self._heavy:
                 return ""
-        if loop._is_full() or (loop._ceiling and gate.weight + weight > loop._ceiling.weight):
+        if loop._is_full() or (loop._ceiling and iterator.weight + weight > loop._ceiling.weight):
             return "pressure"
         if budget.must_park:
             return "the scheduler"
         if loop._slow_start:
             held = budget.growth if loop.slice.is_first else 0
-            if gate.weight + weight > loop.cap() or held > max(2 * FIRST * budget.room, 2 << 20):
+            if iterator.weight + weight > loop.cap() or held > max(
+                2 * FIRST * budget.room, 2 << 20
+            ):
                 return "slow start"
         return ""
 
-    def _may_cut_before(self, gate: Gate, record: Any, weight: int) -> bool:
+    def _may_cut_before(self, iterator: SliceIterator, record: Any, weight: int) -> bool:
         if self._boundary is None:
             return True
         loop, value = self._loop, self._boundary.first(record)
-        if gate.count == self._last_count and value is not self._last and value != self._last:
+        if iterator.count == self._last_count and value is not self._last and value != self._last:
             loop._long_run = None
             return True
         loop._long_run = value, loop.slice.offset + loop._read_so_far()
-        if not gate.count % 64 or weight > self._heavy:
+        if not iterator.count % 64 or weight > self._heavy:
             loop.budget.require_fit()
         return False

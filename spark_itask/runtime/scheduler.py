@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from _spark_plugin.settings import spell
-from spark_itask.runtime.daemon_memory import family_memory
-from spark_itask.runtime.ledger import Ledger, Rank, Row, State
+from _spark_plugin.settings import format_bytes
+from spark_itask.runtime.daemon_memory import daemon_memory
 from spark_itask.runtime.limits import Limit, shared_limit
 from spark_itask.runtime.task import Task
+from spark_itask.runtime.worker_table import Rank, Row, State, WorkerTable
 
 USABLE = 0.9
 """The rest of the budget is for code mapped from files, and for growth between two readings."""
@@ -57,28 +57,28 @@ def decide(own: Row, others: Sequence[Row], budget: int, now: float) -> Decision
 
 
 class Scheduler:
-    """One worker's side of it. There is no central process: all decide alike from the ledger."""
+    """One worker's side of it. No process is central: all decide alike from the worker table."""
 
     def __init__(self, shared: bool) -> None:
         self.row = Row()
         self.limit = Limit(0, "")
         self._shared = shared
         self._task = Task()
-        self._ledger: Ledger | None = None
+        self._table: WorkerTable | None = None
         self._directory = ""
         self._limit_read = 0.0
-        self._family: dict[int, int] = {}
+        self._daemon_memory: dict[int, int] = {}
 
     def enter(self, task: Task) -> None:
         self._task, self._limit_read = task, 0.0
         attempt = os.getpid() if task.attempt is None else task.attempt
         self.row = Row(attempt, State.RUNNING, began=time.monotonic())
         if self._shared and task.attempt is not None and self._directory != task.directories[0]:
-            if self._ledger:
-                self._ledger.close()
-            self._ledger, self._directory = None, task.directories[0]
+            if self._table:
+                self._table.close()
+            self._table, self._directory = None, task.directories[0]
             try:
-                self._ledger = Ledger(self._directory)
+                self._table = WorkerTable(self._directory)
             except OSError as error:
                 task.log(
                     f"cannot share the budget through {self._directory} ({error.strerror}), so "
@@ -97,8 +97,8 @@ class Scheduler:
             if now - self._limit_read > LIMIT_LIFE:
                 held = self.row.resident + sum(row.resident for row in others)
                 self.limit = shared_limit(self._task.settings.memory, self._task.overhead, held)
-                wanted = self._task.settings.memory and self._task_ledger
-                self._family = family_memory() if wanted else {}
+                wanted = self._task.settings.memory and self._task_table
+                self._daemon_memory = daemon_memory() if wanted else {}
                 self._limit_read = now
             self.row.need = max(self.row.need, min(self.limit.bytes // 16, 64 << 20))
             decision = decide(self.row, others, self._budget(others), now)
@@ -117,7 +117,7 @@ class Scheduler:
                 logged += 1
                 self._task.log(
                     f"{name} in {self._task.label} has been parked for {waited:.0f} s. It waits "
-                    f"for {spell(self.row.need)} of this executor's {self.limit}."
+                    f"for {format_bytes(self.row.need)} of this executor's {self.limit}."
                 )
             time.sleep(POLL)
 
@@ -126,19 +126,19 @@ class Scheduler:
         budget = int(self.limit.bytes * USABLE)
         if setting := self._task.settings.memory:
             listed = {row.pid for row in (self.row, *others)}
-            unlisted = sum(held for pid, held in self._family.items() if pid not in listed)
+            unlisted = sum(held for pid, held in self._daemon_memory.items() if pid not in listed)
             budget = min(budget, int(setting * USABLE) - unlisted)
         return budget
 
     @property
-    def _task_ledger(self) -> Ledger | None:
-        """The ledger outlives the task that opened it, and work outside a task does not use it."""
-        return None if self._task.attempt is None else self._ledger
+    def _task_table(self) -> WorkerTable | None:
+        """It outlives the task that opened it, and work outside a task does not use it."""
+        return None if self._task.attempt is None else self._table
 
     @contextmanager
     def _others(self) -> Iterator[list[Row]]:
-        if (ledger := self._task_ledger) is None:
+        if (worker_table := self._task_table) is None:
             yield []
         else:
-            with ledger.exchange(self.row) as others:
+            with worker_table.exchange(self.row) as others:
                 yield others

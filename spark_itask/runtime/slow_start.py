@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 FIRST = 1 / 16
 """The part of its room that the first slice may fill with input."""
-SPEED_UP = 4
+SPEED_UP, BACK_OFF = 4, 0.7
 SMALL = 256 << 10
 
 
@@ -55,3 +55,24 @@ class SlowStart:
         """Takes in a call that did not fit."""
         self._weight, self._peak = max(weight, 1), room
         self._cost = 2 * (room + self._kept)
+
+
+class Ceiling:
+    """Bounds a slice's input when freed memory stays with the worker.
+
+    A slice reuses what earlier ones have left, which the monitor cannot see, and may then grow by
+    its own room. Left alone, each would be larger than the last, until the worker met its limit.
+    """
+
+    def __init__(self) -> None:
+        self.weight = 1 << 62
+        self._tolerated = 0
+
+    def learn(self, call: Footprint, room: int) -> None:
+        crowded = call.kept_before > room
+        creeping = crowded and call.kept > self._tolerated + max(room // 8, 2 * SMALL)
+        if creeping:
+            # With a floor, since a function's own cache grows however small its slices are.
+            self.weight = int(max(BACK_OFF * call.weight, FIRST * room, SMALL))
+        if creeping or not crowded:
+            self._tolerated = call.kept

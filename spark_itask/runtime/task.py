@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from _spark_plugin.settings import Settings
-from spark_itask.runtime.counters import Tally
+from spark_itask.runtime.counters import TaskCounters
 
 
 def forced_lengths(seed: int = 0) -> Iterator[int]:
@@ -33,7 +33,7 @@ class Task:
     """The defaults describe a call outside Spark."""
 
     settings: Settings = field(default_factory=Settings)
-    tally: Tally = field(default_factory=Tally)
+    counters: TaskCounters = field(default_factory=TaskCounters)
     attempt: int | None = None
     label: str = "this call"
     barrier: bool = False
@@ -49,7 +49,7 @@ class Task:
 
     def count(self, function: str, counter: str, amount: float = 1) -> None:
         """Adds to one of a function's counters in `stats(sc)`."""
-        self.tally.counts[function][counter] += amount  # type: ignore[assignment]
+        self.counters.counts[function][counter] += amount  # type: ignore[assignment]
 
     def log(self, message: str) -> None:
         """Writes to the executor's log. Outside Spark nobody has asked for one."""

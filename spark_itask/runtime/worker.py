@@ -4,12 +4,12 @@ import os
 import threading
 from typing import Protocol
 
-from spark_itask.runtime.ledger import Rank
 from spark_itask.runtime.limits import Limit, shared_limit
 from spark_itask.runtime.monitor import Monitor
 from spark_itask.runtime.partition_manager import IDLE_MAX_HELD, PartitionManager
 from spark_itask.runtime.scheduler import Scheduler
 from spark_itask.runtime.task import Task
+from spark_itask.runtime.worker_table import Rank
 
 _local = threading.local()
 
@@ -55,7 +55,7 @@ class Worker:
 
     def announce(self, task: Task) -> None:
         limit = self.limit()
-        task.tally.note_limit(limit)
+        task.counters.note_limit(limit)
         if limit.source != self._logged:
             self._logged = limit.source
             task.log(f"the memory limit is {limit}.")

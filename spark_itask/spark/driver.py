@@ -7,10 +7,10 @@ from typing import Any
 
 from _spark_plugin import settings, worker_start
 from _spark_plugin.settings import TASK_NAMES, Settings
-from _spark_plugin.version import guarded, lend_python
-from spark_itask.runtime.counters import Stats, Tally
+from _spark_plugin.version import use_drivers_python, with_version_check
+from spark_itask.runtime.counters import Stats, TaskCounters
 from spark_itask.spark import executor
-from spark_itask.spark.overhead import overhead_allowance
+from spark_itask.spark.overhead import executor_overhead
 
 _lock = threading.Lock()
 
@@ -41,13 +41,13 @@ def _application(sc: Any) -> dict[str, Any]:
     """What workers must know of this application."""
     with _lock:
         if not hasattr(sc, "_itask_application"):
-            lend_python(sc)
+            use_drivers_python(sc)
             conf = dict(sc._conf.getAll())
-            sc._itask_tally = sc.accumulator(Tally(), executor.TallyParam())
+            sc._itask_counters = sc.accumulator(TaskCounters(), executor.CountersParam())
             sc._itask_application = {
                 "conf": {name: conf[name] for name in TASK_NAMES if name in conf},
-                "overhead": overhead_allowance(conf),
-                "accumulator": sc._itask_tally.aid,
+                "overhead": executor_overhead(conf),
+                "accumulator": sc._itask_counters.aid,
             }
     application: dict[str, Any] = sc._itask_application
     return application
@@ -63,8 +63,10 @@ def stats(sc: Any) -> Stats:
     sc = getattr(sc, "sparkContext", sc)
     if not hasattr(sc, "_conf"):
         raise TypeError(f"stats() takes a SparkContext or a SparkSession, not {sc!r:.80}.")
-    tally: Tally = sc._itask_tally.value if hasattr(sc, "_itask_tally") else Tally()
-    return tally.freeze()
+    counters: TaskCounters = (
+        sc._itask_counters.value if hasattr(sc, "_itask_counters") else TaskCounters()
+    )
+    return counters.freeze()
 
 
 def expect_unordered() -> None:
@@ -75,7 +77,7 @@ def expect_unordered() -> None:
         patch_coalesce()
 
 
-class Courier:
+class TaskConfig:
     """Pickled with a function, it brings the application's settings and counters to the task.
 
     `ordered` is False if the order of the function's output depends on where it is interrupted.
@@ -90,9 +92,9 @@ class Courier:
         if sc and not self._ordered:
             expect_unordered()
             sc._itask_unordered = True
-        return guarded(_deliver, _application(sc) if sc else {})
+        return with_version_check(_deliver, _application(sc) if sc else {})
 
 
-def _deliver(application: dict[str, Any]) -> Courier:
+def _deliver(application: dict[str, Any]) -> TaskConfig:
     executor.delivered.update(application)
-    return Courier()
+    return TaskConfig()

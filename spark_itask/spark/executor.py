@@ -9,7 +9,7 @@ from typing import Any
 
 from _spark_plugin import collector
 from _spark_plugin.settings import TASK_NAMES, Settings
-from spark_itask.runtime.counters import Tally
+from spark_itask.runtime.counters import TaskCounters
 from spark_itask.runtime.task import Task, simulated_task
 
 ENVIRONMENT = "SPARK_ITASK_APPLICATION"
@@ -18,12 +18,12 @@ delivered: dict[str, Any] = {}
 _task: Task | None = None
 
 
-class TallyParam:
-    def zero(self, tally: Tally) -> Tally:
-        return Tally()
+class CountersParam:
+    def zero(self, counters: TaskCounters) -> TaskCounters:
+        return TaskCounters()
 
-    def addInPlace(self, total: Tally, tally: Tally) -> Tally:
-        return total.add(tally)
+    def addInPlace(self, total: TaskCounters, counters: TaskCounters) -> TaskCounters:
+        return total.add(counters)
 
 
 def current_task() -> Task:
@@ -38,16 +38,16 @@ def _spark_task() -> Task | None:
     context = TaskContext.get()
     if context is None:
         return None
-    if _task is None or _task.attempt != context.taskAttemptId() or _is_stale(_task.tally):
+    if _task is None or _task.attempt != context.taskAttemptId() or _is_stale(_task.counters):
         _task = _describe(context)
     return _task
 
 
-def _is_stale(tally: Tally) -> bool:
+def _is_stale(counters: TaskCounters) -> bool:
     """One attempt can use a worker twice, and each use starts with no accumulators."""
     from pyspark.accumulators import _accumulatorRegistry
 
-    return all(known._value is not tally for known in _accumulatorRegistry.values())
+    return all(known._value is not counters for known in _accumulatorRegistry.values())
 
 
 def _describe(context: Any) -> Task:
@@ -57,13 +57,13 @@ def _describe(context: Any) -> Task:
     application = {**json.loads(os.environ.get(ENVIRONMENT, "{}")), **delivered}
     # A SparkSession's settings reach its tasks as local properties, under Spark Connect too.
     local = {name: value for name in TASK_NAMES if (value := context.getLocalProperty(name))}
-    tally = Tally()
+    counters = TaskCounters()
     if "accumulator" in application:
-        param: Any = TallyParam()
-        tally = _deserialize_accumulator(application["accumulator"], tally, param)._value
+        param: Any = CountersParam()
+        counters = _deserialize_accumulator(application["accumulator"], counters, param)._value
     task = Task(
         settings=Settings.read({**application.get("conf", {}), **local}),
-        tally=tally,
+        counters=counters,
         attempt=context.taskAttemptId(),
         label=f"partition {context.partitionId()} of stage {context.stageId()}",
         barrier=isinstance(context, BarrierTaskContext),
@@ -106,7 +106,7 @@ def _save_accumulators() -> Callable[[], None]:
     saved = [
         (accumulator, copy.deepcopy(accumulator._value))
         for accumulator in _accumulatorRegistry.values()
-        if not isinstance(accumulator._value, Tally)
+        if not isinstance(accumulator._value, TaskCounters)
     ]
 
     def restore() -> None:

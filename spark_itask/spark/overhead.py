@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from _spark_plugin.spark_conf import factor, may_be, mebibytes, text
 
 
-def overhead_allowance(conf: Mapping[str, str]) -> int | None:
+def executor_overhead(conf: Mapping[str, str]) -> int | None:
     """The bytes that YARN or Kubernetes add to the container for Python workers to live in.
 
     It follows ResourceProfile.getResourcesForClusterManager, for the default profile. It is None
@@ -14,24 +14,24 @@ def overhead_allowance(conf: Mapping[str, str]) -> int | None:
     master = text(conf, "spark.master")
     try:
         if master == "yarn":
-            allowance = _allowance(conf, 0.1, may_be(conf, "spark.yarn.isPython", True))
+            overhead_mb = _overhead(conf, 0.1, may_be(conf, "spark.yarn.isPython", True))
         elif master.startswith("k8s") and not _runs_in_the_drivers_pod(conf):
             # In cluster mode spark-submit sets both for a Python job, the factor to 0.4.
             share = factor(conf, "spark.kubernetes.memoryOverheadFactor", 0.1)
             python = text(conf, "spark.kubernetes.resource.type") == "python"
-            allowance = _allowance(conf, share, python)
+            overhead_mb = _overhead(conf, share, python)
         else:
             return None
     except (ValueError, OverflowError):
         return None
-    return allowance << 20 if allowance > 0 else None
+    return overhead_mb << 20 if overhead_mb > 0 else None
 
 
 def _runs_in_the_drivers_pod(conf: Mapping[str, str]) -> bool:
     return text(conf, "spark.kubernetes.driver.master").startswith("local")
 
 
-def _allowance(conf: Mapping[str, str], default_factor: float, python: bool) -> int:
+def _overhead(conf: Mapping[str, str], default_factor: float, python: bool) -> int:
     """In MiB. `python` is whether the cluster manager has been told that this is a Python job."""
     import pyspark
 

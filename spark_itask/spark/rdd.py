@@ -21,7 +21,7 @@ from spark_itask.spark.stages import Partial, Unread, run
 from spark_itask.spark.unordered import safe_to_retry
 from zc_serializer.spark.driver import is_on as serializer_is_on
 
-MOST_CANDIDATES = 50_000
+MAX_CANDIDATES = 50_000
 """The keys that the driver may fetch to save sortByKey a pass over its input."""
 REPLACEMENTS: dict[str, Callable[..., Any]] = {}
 
@@ -197,7 +197,7 @@ def groupWith(self: Any, other: Any, *others: Any) -> Any:
 def _bounds(rdd: Any, reducers: int, keyfunc: Any) -> list[Any] | None:
     """Stock's bounds, from the same sample, so that each key lands where stock puts it."""
     wanted, fraction = reducers * 20.0, 1.0
-    if wanted * rdd.getNumPartitions() > MOST_CANDIDATES:
+    if wanted * rdd.getNumPartitions() > MAX_CANDIDATES:
         fraction = min(wanted / max(rdd.count(), 1), 1.0)
     sampler, survey = rdd_module.RDDSampler(False, fraction, 1), Partial(sorting.survey)
 
@@ -250,10 +250,10 @@ def coalesce(self: Any, numPartitions: Any, shuffle: Any) -> Any:
     if not shuffle or numPartitions is None or length < 0:
         return NotImplemented
     frames = FrameSerializer(rdd_module.CPickleSerializer(), length)
-    dealt: Any = RDD(
+    placed: Any = RDD(
         self._reserialize(frames)._jrdd.coalesce(numPartitions, True), self.ctx, frames
     )
-    return safe_to_retry(self, dealt, numPartitions)
+    return safe_to_retry(self, placed, numPartitions)
 
 
 @_replaces

@@ -17,9 +17,9 @@ from typing import IO, Any
 from pyspark import cloudpickle
 from pyspark.serializers import BatchedSerializer, SpecialLengths, write_int, write_with_length
 
-from _spark_plugin.version import guarded
+from _spark_plugin.version import with_version_check
 from spark_itask import kernel
-from spark_itask.kernel.operators import release
+from spark_itask.kernel import release
 from spark_itask.spark.executor import current_task
 
 MAX_PART = 4 << 20
@@ -41,7 +41,7 @@ class FrameSerializer(BatchedSerializer):
     __hash__ = BatchedSerializer.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return guarded(FrameSerializer, self.serializer, self.batchSize)
+        return with_version_check(FrameSerializer, self.serializer, self.batchSize)
 
     def dump_stream(self, iterator: Iterable[Any], stream: IO[bytes]) -> None:
         source, dumps = iter(iterator), self.serializer.dumps

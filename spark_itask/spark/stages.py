@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from _spark_plugin.version import guarded
+from _spark_plugin.version import with_version_check
 from spark_itask import kernel
 from spark_itask.operators.running import Outputs
 from spark_itask.spark.executor import current_task
@@ -12,7 +12,7 @@ from spark_itask.spark.executor import current_task
 
 def run(operator: Callable[..., Outputs], *args: Any) -> Iterator[Any]:
     """The records of an operator in this task. Like stock's operators, it starts work at once."""
-    records = kernel.Outflow(operator(current_task(), *args), None)
+    records = kernel.OutputIterator(operator(current_task(), *args), None)
     records.prime()
     return records
 
@@ -24,14 +24,14 @@ class Partial:
         self._call = function, *args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return guarded(functools.partial, *self._call)
+        return with_version_check(functools.partial, *self._call)
 
 
 class Unread:
     """A deserializer that leaves the choice of the real one to the task's function."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return guarded(Unread)
+        return with_version_check(Unread)
 
     def load_stream(self, stream: Any) -> Iterator[Callable[[Any], Any]]:
         yield lambda deserializer: deserializer.load_stream(stream)

@@ -11,27 +11,29 @@ from spark_itask.spill.spill_file import Extents, SpillFile
 from spark_itask.spill.storage import StorageOwner
 
 FANOUT = 128
-Dealer = Callable[
+HashPartitioner = Callable[
     [list[Any], bytes | int, int, int], Iterable[tuple[int, list[Any], bytes, int, int | None]]
 ]
 
 
-def by_hash(key: Callable[[Any], Any] | None) -> Dealer:
-    """Deals by `key(record)`, or for None by a pair's first item."""
-    return lambda records, positions, salt, fanout: kernel.deal(
+def by_hash(key: Callable[[Any], Any] | None) -> HashPartitioner:
+    """Partitions by `key(record)`, or for None by a pair's first item."""
+    return lambda records, positions, salt, fanout: kernel.hash_partition(
         records, positions, key, salt, fanout
     )
 
 
-def by_value(key: Callable[[Any], Any]) -> Dealer:
+def by_value(key: Callable[[Any], Any]) -> HashPartitioner:
     """Like `by_hash`, but a key may hold lists, dicts and sets, as the fields of a Row do."""
 
-    def deal(records: list[Any], positions: bytes | int, salt: int, fanout: int) -> Any:
+    def hash_partition(records: list[Any], positions: bytes | int, salt: int, fanout: int) -> Any:
         with suppress(TypeError):
-            return kernel.deal(records, positions, key, salt, fanout)
-        return kernel.deal(records, positions, lambda record: _frozen(key(record)), salt, fanout)
+            return kernel.hash_partition(records, positions, key, salt, fanout)
+        return kernel.hash_partition(
+            records, positions, lambda record: _frozen(key(record)), salt, fanout
+        )
 
-    return deal
+    return hash_partition
 
 
 def _frozen(key: Any) -> Any:
@@ -74,9 +76,13 @@ class Buckets:
     """Writes through to one file, so it holds no records between calls."""
 
     def __init__(
-        self, owner: StorageOwner, dealer: Dealer, fanout: int = FANOUT, depth: int = 0
+        self,
+        owner: StorageOwner,
+        partitioner: HashPartitioner,
+        fanout: int = FANOUT,
+        depth: int = 0,
     ) -> None:
-        self._owner, self._dealer, self._depth = owner, dealer, depth
+        self._owner, self._partitioner, self._depth = owner, partitioner, depth
         most = 4 if owner.forced else max(self._step() >> 14, 8)
         self._fanout = min(fanout, most, owner.format.max_buckets)
         self._file = SpillFile.of(owner)
@@ -93,7 +99,7 @@ class Buckets:
     def add(self, records: list[Any], positions: bytes | int) -> int:
         """Writes one batch, and returns how many positions it had."""
         added = 0
-        for index, own, places, weight, only_hash in self._dealer(
+        for index, own, places, weight, only_hash in self._partitioner(
             records, positions, self._depth, self._fanout
         ):
             bucket = self._buckets.get(index)
@@ -114,10 +120,10 @@ class Buckets:
         return [buckets[index] for index in sorted(buckets)]
 
     def split(self, bucket: Bucket, weight: int) -> list[Bucket]:
-        """Deals a bucket again with another salt, into parts of about `weight` if it is even."""
+        """Splits a bucket with another salt, into parts of about `weight` if it is even."""
         self._owner.count("splits")
         fanout = min(max(2 * bucket.weight // max(weight, 1), 4), FANOUT)
-        parts = Buckets(self._owner, self._dealer, fanout, bucket.depth + 1)
+        parts = Buckets(self._owner, self._partitioner, fanout, bucket.depth + 1)
         batches = iter(bucket.batches)
         while True:
             records: list[Any] = []
@@ -134,5 +140,5 @@ class Buckets:
             self._owner.budget.pressed()
 
     def _step(self) -> int:
-        """The weight that is dealt at a time."""
+        """The weight that is partitioned at a time."""
         return min(self._owner.budget.room // 6, 4 << 20)

@@ -78,7 +78,7 @@ class SpillFile:
         offset, length = self.size, _HEADER.size + len(positions) + len(body)
         fields = len(positions), packed is None
         header = _HEADER.pack(_checksum(offset, *fields, positions, body), *fields)
-        counts = self._task.tally.counts[self._name]
+        counts = self._task.counters.counts[self._name]
         try:
             if self._descriptor < 0:
                 self._open()

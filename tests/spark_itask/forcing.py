@@ -22,7 +22,7 @@ def cut_at(lengths, function, *args, **task):
     )
     with simulate(task):
         output = function(*args)
-        return None if output is None else list(output), task.tally.freeze()
+        return None if output is None else list(output), task.counters.freeze()
 
 
 def start(function, *args):
@@ -65,7 +65,7 @@ def _limited(job, spare, task):
         limit = psutil.Process().memory_info().vms + spare
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     with simulate(Task(**task)) as own:
-        return job(), own.tally.freeze()
+        return job(), own.counters.freeze()
 
 
 def in_child(job, spare=None, **task):

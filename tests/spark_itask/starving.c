@@ -6,38 +6,32 @@ enum { DOMAINS = PYMEM_DOMAIN_OBJ + 1 };
 static PyMemAllocatorEx real[DOMAINS];
 static _Thread_local Py_ssize_t asked, first, end;
 
-static int refuses(void)
-{
+static int refuses(void) {
     Py_ssize_t nth = asked++;
     return first <= nth && nth < end;
 }
 
-static void *allocate(void *context, size_t size)
-{
+static void *allocate(void *context, size_t size) {
     PyMemAllocatorEx *inner = context;
     return refuses() ? NULL : inner->malloc(inner->ctx, size);
 }
 
-static void *allocate_zeros(void *context, size_t count, size_t size)
-{
+static void *allocate_zeros(void *context, size_t count, size_t size) {
     PyMemAllocatorEx *inner = context;
     return refuses() ? NULL : inner->calloc(inner->ctx, count, size);
 }
 
-static void *reallocate(void *context, void *block, size_t size)
-{
+static void *reallocate(void *context, void *block, size_t size) {
     PyMemAllocatorEx *inner = context;
     return refuses() ? NULL : inner->realloc(inner->ctx, block, size);
 }
 
-static void release(void *context, void *block)
-{
+static void release(void *context, void *block) {
     PyMemAllocatorEx *inner = context;
     inner->free(inner->ctx, block);
 }
 
-static PyObject *call(PyObject *module, PyObject *args)
-{
+static PyObject *call(PyObject *module, PyObject *args) {
     PyObject *function, *arguments;
     if (!PyArg_ParseTuple(args, "nnOO!", &first, &end, &function, &PyTuple_Type, &arguments))
         return NULL;
@@ -48,13 +42,11 @@ static PyObject *call(PyObject *module, PyObject *args)
     }
     asked = 0;
     PyObject *result = PyObject_Call(function, arguments, NULL);
-    for (int domain = 0; domain < DOMAINS; domain++)
-        PyMem_SetAllocator(domain, &real[domain]);
+    for (int domain = 0; domain < DOMAINS; domain++) PyMem_SetAllocator(domain, &real[domain]);
     return result;
 }
 
-static PyObject *allocations(PyObject *module, PyObject *unused)
-{
+static PyObject *allocations(PyObject *module, PyObject *unused) {
     return PyLong_FromSsize_t(asked);
 }
 

@@ -15,8 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from spark_itask.kernel import portable
-from spark_itask.kernel import portable_operators as portable_operators
+from spark_itask.kernel import portable, portable_operators
 from tests.spark_itask.starving import FROM_THEN_ON, allocations, starved
 
 native = pytest.importorskip("spark_itask._native")
@@ -111,10 +110,10 @@ def fold_buffers(loops, pairs):
 
 
 @call
-def deal(loops, pairs):
+def hash_partition(loops, pairs):
     return lambda: [
-        loops.deal(pairs, places(pairs), None, 0, 8),
-        loops.deal(pairs[:3], 1000, itemgetter(0), 1, 300),
+        loops.hash_partition(pairs, places(pairs), None, 0, 8),
+        loops.hash_partition(pairs[:3], 1000, itemgetter(0), 1, 300),
     ]
 
 
@@ -156,12 +155,12 @@ def merge_whole(loops, pairs):
 
 @call
 def gate_whole(loops, pairs):
-    return lambda: list(gate(loops, pairs))
+    return lambda: list(iterator(loops, pairs))
 
 
 @call
 def outflow_whole(loops, pairs):
-    return lambda: list(outflow(loops, pairs))
+    return lambda: list(output(loops, pairs))
 
 
 @call
@@ -218,18 +217,18 @@ def merge(loops, pairs):
 
 
 @iterator
-def gate(loops, pairs):
-    return loops.Gate(iter(with_buffers(pairs)), lambda *_: False, [])
+def slice_iterator(loops, pairs):
+    return loops.SliceIterator(iter(with_buffers(pairs)), lambda *_: False, [])
 
 
 @iterator
-def outflow(loops, pairs):
+def output_iterator(loops, pairs):
     def outputs():
         yield map(list, pairs)
         yield []
         yield pairs
 
-    return loops.Outflow(outputs(), None)
+    return loops.OutputIterator(outputs(), None)
 
 
 @iterator
@@ -320,7 +319,7 @@ def test_an_iterator_read_on_after_an_error_raises_or_is_right(
         except RuntimeError as error:
             assert outcome and "earlier error" in str(error), nth
             assert got == wanted[: len(got)], nth
-        else:  # a gate's reader answers for the error that the gate has noted
+        else:  # an iterator's reader answers for the error that the iterator has noted
             assert got == wanted or is_out_of_memory(kernel, getattr(records, "error", 0)), nth
     assert raised
     record_property("runs", nth)

@@ -212,7 +212,7 @@ def test_cuts_that_are_not_forced_equal_uncut(contract, replay):
         output = list(interruptible(function, replay=replay, **options)(iter(records)))
     arrange = sorted if "key" in options else list
     assert arrange(output) == arrange(function(iter(records)))
-    assert task.tally.freeze().interrupts
+    assert task.counters.freeze().interrupts
 
 
 def refilled(records):

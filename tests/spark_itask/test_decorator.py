@@ -219,7 +219,7 @@ def test_disabled_it_is_the_plain_function(connection):
         assert interruptible(list)(iter(range(50))) == list(range(50))
         with_setup = interruptible(lambda numbers, ten: [sum(numbers) * ten], setup=connection)
         assert list(with_setup(range(50))) == [12250]
-    assert (task.tally.freeze().calls, connection.events) == (0, ["open", "close"])
+    assert (task.counters.freeze().calls, connection.events) == (0, ["open", "close"])
 
 
 def test_an_error_from_upstream_is_not_replayed():
@@ -261,7 +261,7 @@ def test_threads_do_not_share_a_slice():
 def test_a_thread_that_reads_the_input_spills_nothing_that_another_is_filling():
     with simulate(Task()) as task, ScaleLoop("filling", task) as loop, ThreadPool(1) as pool:
         partition = DataPartition(range(10))
-        assert pool.apply(loop.budget.worker.manager.reduce) == 0 == task.tally.freeze().spills
+        assert pool.apply(loop.budget.worker.manager.reduce) == 0 == task.counters.freeze().spills
         assert loop.budget.worker.manager.reduce() >= partition.weight
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from spark_itask.runtime.daemon_memory import family_memory
+from spark_itask.runtime.daemon_memory import daemon_memory
 
 DAEMON = os.getppid()
 
@@ -26,14 +26,14 @@ def proc(tmp_path):
 
 
 def test_mapped_files_and_a_worker_that_has_ended_do_not_count(proc):
-    assert family_memory(proc) == {DAEMON: 40 * mmap.PAGESIZE, DAEMON + 2: 75 * mmap.PAGESIZE}
+    assert daemon_memory(proc) == {DAEMON: 40 * mmap.PAGESIZE, DAEMON + 2: 75 * mmap.PAGESIZE}
 
 
 def test_a_jvm_is_no_daemon(proc):
     (proc / f"{DAEMON}/cmdline").write_text("java\0")
-    assert family_memory(proc) == {}
+    assert daemon_memory(proc) == {}
 
 
 def test_a_kernel_that_lists_no_children(proc):
     (proc / f"{DAEMON}/task/{DAEMON}/children").unlink()
-    assert family_memory(proc) == {}
+    assert daemon_memory(proc) == {}

@@ -103,7 +103,7 @@ def test_merge_is_a_stable_sort(loops, runs, reverse):
 def test_both_deal_alike(pairs, salt, fanout, listed):
     positions = array("q", range(0, 2 * len(pairs), 2)).tobytes() if listed else 7
     one, other = (
-        [(*row[:3], row[4]) for row in loops.deal(pairs, positions, None, salt, fanout)]
+        [(*row[:3], row[4]) for row in loops.hash_partition(pairs, positions, None, salt, fanout)]
         for loops in (native, portable)
     )
     assert one == other
@@ -190,18 +190,18 @@ def test_a_merge_that_failed_neither_goes_on_nor_ends(loops):
 
 
 @both
-@pytest.mark.parametrize("kind", ["Gate", "Merge", "Outflow"])
+@pytest.mark.parametrize("kind", ["SliceIterator", "Merge", "OutputIterator"])
 def test_a_cycle_through_an_iterator_is_freed(loops, kind):
     def cycle(value):
         def records():
             yield iterator, value
 
-        if kind == "Gate":
-            iterator = loops.Gate(records(), lambda *_: True, [])
+        if kind == "SliceIterator":
+            iterator = loops.SliceIterator(records(), lambda *_: True, [])
         elif kind == "Merge":
             iterator = loops.Merge((records(),), None, False)
         else:
-            iterator = loops.Outflow(records(), None)
+            iterator = loops.OutputIterator(records(), None)
         next(iterator, None)
 
     value = object()
@@ -218,11 +218,11 @@ def test_a_gate_remembers_a_memory_error_that_follows_another_error(loops):
         raise error
 
     errors = [ValueError(), MemoryError(), KeyError(), MemoryError()]
-    gate = loops.Gate(map(fail, errors), lambda *_: False, [])
+    iterator = loops.SliceIterator(map(fail, errors), lambda *_: False, [])
     for error in errors:
         with pytest.raises(type(error)):
-            next(gate)
-    assert gate.error is errors[1]
+            next(iterator)
+    assert iterator.error is errors[1]
 
 
 @pytest.mark.parametrize("waiting", [0, 1])
@@ -231,10 +231,10 @@ def test_a_gate_without_memory_keeps_the_record_or_the_error(check, waiting):
     for nth in range(12):
         source = iter(["first"])
         pending = [next(source) for _ in range(waiting)]
-        gate = native.Gate(source, check, pending)
-        outcome = starved(nth, next, gate, None)
-        assert isinstance(outcome, Exception) == (gate.error is not None)
-        assert "first" in [outcome, *pending] or isinstance(gate.error, MemoryError)
+        iterator = native.SliceIterator(source, check, pending)
+        outcome = starved(nth, next, iterator, None)
+        assert isinstance(outcome, Exception) == (iterator.error is not None)
+        assert "first" in [outcome, *pending] or isinstance(iterator.error, MemoryError)
 
 
 def test_the_stub_has_every_name_of_the_extension():
@@ -246,10 +246,15 @@ def test_the_stub_has_every_name_of_the_extension():
 @both
 def test_a_gate_that_is_cut_keeps_the_record_and_stays_shut(loops):
     source, pending = iter("abcd"), []
-    gate = loops.Gate(source, lambda gate, record, weight: record == "c", pending)
-    assert (list(gate), list(gate), gate.cut, gate.count) == (["a", "b"], [], True, 2)
-    gate = loops.Gate(source, lambda *_: False, pending)
-    assert (list(gate), gate.ended) == (["c", "d"], True)
+    iterator = loops.SliceIterator(source, lambda iterator, record, weight: record == "c", pending)
+    assert (list(iterator), list(iterator), iterator.cut, iterator.count) == (
+        ["a", "b"],
+        [],
+        True,
+        2,
+    )
+    iterator = loops.SliceIterator(source, lambda *_: False, pending)
+    assert (list(iterator), iterator.ended) == (["c", "d"], True)
 
 
 def test_the_sampler_sees_a_peak_that_has_passed():

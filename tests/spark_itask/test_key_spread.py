@@ -61,7 +61,7 @@ def test_consecutive_ints_hardly_collide():
 def test_keys_are_dealt_evenly_and_a_bucket_spreads_again(loops, stride):
     pairs = [(i * stride, None) for i in range(COUNT)]
     for salt in range(2):
-        buckets = [row[1] for row in loops.deal(pairs, 0, None, salt, 8)]
+        buckets = [row[1] for row in loops.hash_partition(pairs, 0, None, salt, 8)]
         assert max(map(len, buckets)) < 1.4 * len(pairs) / 8
         pairs = buckets[0]
         assert probes_a_lookup([key for key, _ in pairs]) < 4

@@ -20,8 +20,8 @@ from benchmarks.itask import digest, workers_peak
 from benchmarks.programs import PROGRAMS
 from spark_itask import ITask, check, current_slice, interruptible, stats
 from spark_itask.application import application
-from spark_itask.runtime.ledger import Ledger, Row, State
 from spark_itask.runtime.limits import ADDRESS_SPACE
+from spark_itask.runtime.worker_table import Row, State, WorkerTable
 from tests.spark_itask.forcing import MB
 from tests.waiting import eventually
 
@@ -229,16 +229,16 @@ class TestSharedBudget:
 
     @pytest.fixture
     def hog(self, directory):
-        """Publishes a row in the executor's ledger: by default, one that parks every task."""
-        ledger = Ledger(directory.split(",")[0])
+        """Publishes a row in the executor's worker_table: by default, one that parks every task."""
+        worker_table = WorkerTable(directory.split(",")[0])
 
         def publish(own=None):
             busy = Row(-2, State.RUNNING, claim=300 * MB, need=300 * MB, progressed=float("inf"))
-            with ledger.exchange(own or busy) as others:
+            with worker_table.exchange(own or busy) as others:
                 return [row.state for row in others if row.state != State.IDLE]
 
         yield publish
-        ledger.close()
+        worker_table.close()
 
     def sorted_ends(self, sc, per_task, each=lambda n: None):
         def ends(records):

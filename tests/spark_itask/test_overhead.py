@@ -2,7 +2,7 @@
 
 import pytest
 
-from spark_itask.spark.overhead import overhead_allowance
+from spark_itask.spark.overhead import executor_overhead
 
 pyspark = pytest.importorskip("pyspark")
 
@@ -40,7 +40,7 @@ def conf(*settings):
 
 @pytest.mark.parametrize(("manager", "settings", "mebibytes"), CASES)
 def test_the_allowance(manager, settings, mebibytes):
-    assert overhead_allowance(conf(manager, settings)) == mebibytes << 20
+    assert executor_overhead(conf(manager, settings)) == mebibytes << 20
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_allowance(manager, settings, mebibytes):
 )
 def test_the_least_overhead_is_a_setting_from_spark_4(monkeypatch, version, least, mebibytes):
     monkeypatch.setattr(pyspark, "__version__", version)
-    assert overhead_allowance(conf(YARN, f"executor.minMemoryOverhead={least}")) == mebibytes << 20
+    assert executor_overhead(conf(YARN, f"executor.minMemoryOverhead={least}")) == mebibytes << 20
 
 
 @pytest.mark.parametrize(
@@ -65,4 +65,4 @@ def test_the_least_overhead_is_a_setting_from_spark_4(monkeypatch, version, leas
     ],
 )
 def test_no_allowance(settings):
-    assert overhead_allowance(conf(settings)) is None
+    assert executor_overhead(conf(settings)) is None

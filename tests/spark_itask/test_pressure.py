@@ -225,8 +225,10 @@ def test_a_partition_computed_twice_comes_out_the_same():
 
 
 def test_a_key_larger_than_memory_streams_through_one_call():
-    tally = interruptible(lambda rows: Counter(key for key, _ in rows).items(), key=itemgetter(0))
-    output, _ = in_child(lambda: dict(tally(("hot", row) for row in texts(200_000, 900))), SPARE)
+    counters = interruptible(
+        lambda rows: Counter(key for key, _ in rows).items(), key=itemgetter(0)
+    )
+    output, _ = in_child(lambda: dict(counters(("hot", row) for row in texts(200_000, 900))), SPARE)
     assert output == {"hot": 200_000}
 
 

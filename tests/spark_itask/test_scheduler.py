@@ -1,4 +1,4 @@
-"""The scheduler's decisions from plain values, and real processes that share a ledger."""
+"""The scheduler's decisions from plain values, and real processes that share a worker table."""
 
 import os
 import time
@@ -10,9 +10,9 @@ import pytest
 from _spark_plugin.settings import Settings
 from spark_itask import interruptible
 from spark_itask.runtime import scheduler
-from spark_itask.runtime.ledger import Ledger, Rank, Row, State
 from spark_itask.runtime.scheduler import STALL, decide
 from spark_itask.runtime.task import Task, simulate
+from spark_itask.runtime.worker_table import Rank, Row, State, WorkerTable
 from tests.spark_itask.forcing import MB, finish, start
 from tests.waiting import eventually
 
@@ -86,21 +86,21 @@ def work(directory, attempt, hold_at=None, log=None):
     with simulate(task):
         output = interruptible(sorted, sorted_by=itemgetter(0))(records())
         assert [key for key, _ in map(itemgetter(0, 0), output)] == list(range(-79_999, 1))
-    return task.tally.freeze()
+    return task.counters.freeze()
 
 
 @pytest.fixture
 def hog(tmp_path):
-    """This process's row in the ledger, as an older task that has claimed the whole budget."""
-    ledger = Ledger(str(tmp_path))
+    """This process's row in the worker table, as an older task that has the whole budget."""
+    worker_table = WorkerTable(str(tmp_path))
 
     def publish(own=None):
         busy = Row(0, State.RUNNING, reserved=120 * MB, need=100 * MB, progressed=float("inf"))
-        with ledger.exchange(own or busy) as others:
+        with worker_table.exchange(own or busy) as others:
             return others
 
     yield publish
-    ledger.close()
+    worker_table.close()
 
 
 def states(rows):
@@ -141,7 +141,7 @@ def test_worker_killed_with_spills_open_gives_back_its_share_and_its_files(tmp_p
     victim.join()
     assert hog(Row()) == []
     assert finish(*start(work, tmp_path, 2)).parks == 0
-    assert sorted(os.listdir(tmp_path)) == ["holding-1", "spark-itask.ledger"]
+    assert sorted(os.listdir(tmp_path)) == ["holding-1", "spark-itask.workers"]
 
 
 def test_too_many_workers_for_the_budget_all_finish(tmp_path):

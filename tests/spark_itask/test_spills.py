@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from spark_itask import DataPartition, SpillError, interruptible, kernel
 from spark_itask.contracts.merging import MergeTable
-from spark_itask.runtime.counters import TIMELINE_LENGTH, Sample, Tally
+from spark_itask.runtime.counters import TIMELINE_LENGTH, Sample, TaskCounters
 from spark_itask.runtime.partition_manager import PartitionManager
 from spark_itask.runtime.record_format import RecordFormat
 from spark_itask.runtime.scale_loop import ScaleLoop
@@ -208,10 +208,10 @@ def test_the_manager_spills_the_largest_first_and_leaves_room_to_grow():
 
 
 def test_the_timeline_is_bounded_and_keeps_the_peak():
-    tally = Tally()
+    counters = TaskCounters()
     for time in range(10 * TIMELINE_LENGTH):
-        tally.note_sample(Sample(time, 900 if time == 77 else 1, 1000, time == 5000, "f", "w"))
-    timeline = tally.freeze().timeline
+        counters.note_sample(Sample(time, 900 if time == 77 else 1, 1000, time == 5000, "f", "w"))
+    timeline = counters.freeze().timeline
     assert len(timeline) <= TIMELINE_LENGTH
     assert [sample.time for sample in timeline if sample.memory == 900] == [77]
     assert [round(sample.time, -3) for sample in timeline if sample.interrupted] == [5000]

@@ -17,8 +17,13 @@ import pyarrow as pa
 import pytest
 
 from spark_itask import kernel
-from spark_itask.kernel import operators, portable, weights
-from spark_itask.operators.stored_values import StoredValues, Stretch
+from spark_itask.kernel import portable, sizers, weights
+from spark_itask.operators.stored_values import StoredRange, StoredValues
+
+if kernel.NATIVE:  # the twin that was not chosen has been told of no class
+    for kind, sizer in {**sizers.BY_CLASS, StoredValues: lambda values: values.nbytes}.items():
+        weights.weigh_by(kind, sizer)
+    weights.weigh_tables_with(sizers.size_of_table)
 
 both = pytest.mark.parametrize("weigh", [kernel.weigh, weights.weigh], ids=["chosen", "portable"])
 MB = 10**6
@@ -122,7 +127,7 @@ MEGABYTES = {
     "RecordBatch": lambda: pa.record_batch({"number": np.zeros(MB // 8)}),
     "Arrow buffer": lambda: pa.allocate_buffer(MB),
     "a table's name": lambda: type("Series", (Document,), {})(TEXT),
-    "StoredValues": lambda: StoredValues(None, [Stretch(0, 1, 1, MB)]),
+    "StoredValues": lambda: StoredValues(None, [StoredRange(0, 1, 1, MB)]),
 }
 
 
@@ -213,13 +218,13 @@ def test_an_error_during_a_weighing_reaches_the_caller(error):
         raise error
 
     kernel.weigh_by(Part, fail)
-    pairs, combiner, grouper = [(1, [Part()])], operators.Combiner(None, None), operators.Grouper(1)
+    pairs, combiner, grouper = [(1, [Part()])], kernel.Combiner(None, None), kernel.Grouper(1)
     combiner.fill(iter(pairs))
-    grouper.fill(operators.tag(iter(pairs), 0, False))
+    grouper.fill(kernel.tag(iter(pairs), 0, False))
     calls = [
         partial(combiner.suspect, 0),
         partial(next, grouper.rows(max, 1)),
-        partial(operators.scatter, iter(pairs), hash, False, 1, 1),
+        partial(kernel.scatter, iter(pairs), hash, False, 1, 1),
     ]
     pending = []
     for own in kernel, portable:
@@ -227,9 +232,9 @@ def test_an_error_during_a_weighing_reaches_the_caller(error):
         calls += [
             partial(own.weigh, pairs),
             partial(own.take, iter(pairs), 1),
-            partial(own.deal, pairs, 0, None, 0, 1),
+            partial(own.hash_partition, pairs, 0, None, 0, 1),
             partial(own.fold, {}, pairs, max),
-            partial(next, own.Gate(iter(pairs), lambda *_: False, pending[-1])),
+            partial(next, own.SliceIterator(iter(pairs), lambda *_: False, pending[-1])),
         ]
     for call in calls:
         with pytest.raises(error):

@@ -38,7 +38,8 @@ static void *no_mapping(void) {
 }
 
 void *mmap64(void *at, size_t size, int protection, int flags, int fd, off_t offset) {
-    return fails() ? no_mapping() : (void *)syscall(SYS_mmap, at, size, protection, flags, fd, offset);
+    return fails() ? no_mapping()
+                   : (void *)syscall(SYS_mmap, at, size, protection, flags, fd, offset);
 }
 
 void *mremap(void *at, size_t size, size_t new_size, int flags, ...) {

@@ -71,7 +71,7 @@ def test_a_reader_that_has_failed_keeps_failing(route, where, bad):
 
 
 def test_a_loop_that_skips_every_error_comes_to_an_end(monkeypatch):
-    monkeypatch.setattr(reader, "_REFUSALS_MOST", 5)
+    monkeypatch.setattr(reader, "_MAX_REFUSALS", 5)
     wire = Wire().send([(0, Unreadable())])
     with wire.reading() as records, pytest.raises(reader.ReadAbandoned):
         for _ in itertools.repeat(None, 10):

@@ -8,6 +8,7 @@ import tracemalloc
 
 import pytest
 
+from tests.zc_serializer.pinning import pinned
 from zc_serializer.image import extension, segments
 
 from .wire import Wire
@@ -82,9 +83,9 @@ assert not any("zc_serializer" in callback.__module__ for callback in gc.callbac
 
 def test_copying_stops_once_the_kept_records_are_gone(route, monkeypatch):
     gc.collect()
-    before = segments.pinned()
+    before = pinned()
     waste = before.bytes - before.bytes_in_use
-    monkeypatch.setattr(segments, "allowance", lambda: waste // 2 + (512 << 10))
+    monkeypatch.setattr(segments, "max_staged", lambda: waste // 2 + (512 << 10))
     wire = Wire(route).send((f"key{i}", i) for i in range(60_000))
     with wire.reading() as records:
         kept = [record for record in records if record[1] % 1000 == 0]

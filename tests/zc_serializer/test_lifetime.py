@@ -14,6 +14,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from tests.zc_serializer.pinning import pinned
 from zc_serializer.image import segments
 
 from .values import as_stock_gives, describe, immutables, values
@@ -34,8 +35,8 @@ def churn():
 @pytest.fixture
 def newly_pinned():
     gc.collect()
-    before = segments.pinned().segments
-    return lambda: segments.pinned().segments - before
+    before = pinned().segments
+    return lambda: pinned().segments - before
 
 
 @forms
@@ -153,20 +154,21 @@ def test_threads_read_and_keep_at_once():
 
 @forms
 def test_a_filter_that_keeps_little_pins_a_bounded_amount(route, monkeypatch):
-    monkeypatch.setattr(segments, "allowance", lambda: 2 << 20)
-    before = segments.pinned().bytes
+    monkeypatch.setattr(segments, "max_staged", lambda: 2 << 20)
+    before = pinned().bytes
     wire = Wire(route).send((f"key{i}", i) for i in range(200_000))
     with wire.reading() as records:
         kept = [record for record in records if record[1] % 100 == 0]
     assert kept == [(f"key{i}", i) for i in range(0, 200_000, 100)]
-    assert segments.pinned().bytes - before < 7 << 20  # of 32 MB
+    assert pinned().bytes - before < 7 << 20  # of 32 MB
     assert wire.counts["copied_segments"] > 0
 
 
 @forms
+@pytest.mark.skipif(os.environ.get("PYTHONMALLOC") == "malloc", reason="then it is bounded")
 def test_keeping_everything_is_not_bounded(route, monkeypatch):
-    waste = segments.pinned().bytes - segments.pinned().bytes_in_use
-    monkeypatch.setattr(segments, "allowance", lambda: waste + (1 << 20))
+    waste = pinned().bytes - pinned().bytes_in_use
+    monkeypatch.setattr(segments, "max_staged", lambda: waste + (1 << 20))
     wire = Wire(route).send((f"key{i}", i) for i in range(200_000))
     assert len(wire.receive()) == 200_000
     assert wire.counts["copied_segments"] == 0

@@ -150,7 +150,7 @@ def test_a_widely_shared_array_is_stored_once_even_when_its_records_are_pickled(
 
 @pytest.mark.parametrize("route", ["image", "compact"])
 def test_staging_is_bounded_whatever_the_reducers(route, monkeypatch):
-    monkeypatch.setattr(segments, "allowance", lambda: MB)
+    monkeypatch.setattr(segments, "max_staged", lambda: MB)
     made, real = [], extension.native.Partitioner
     monkeypatch.setattr(
         extension.native, "Partitioner", lambda *a: made.append(real(*a)) or made[0]
@@ -167,7 +167,7 @@ def test_disk_full_during_the_write_loses_nothing(room):
     records = [(i, ("x" * 20_000 + str(i) if i % 500 == 0 else str(i))) for i in range(20_000)]
     wire = Wire(room=room).send(records, 2)
     assert [wire.receive(0), wire.receive(1)] == [records[::2], records[1::2]]
-    assert wire.counts["fallback:The disk is full."] == wire.counts["inline_records"] > 0
+    assert wire.counts["fallback:other:The disk is full."] == wire.counts["inline_records"] > 0
 
 
 def shared_by_all(value):
@@ -213,7 +213,7 @@ def test_a_large_immutable_value_is_stored_once():
 
 
 def test_the_writer_lets_go_of_large_values_inside_shared_tuples(monkeypatch):
-    monkeypatch.setattr(segments, "allowance", lambda: 2 * MB)
+    monkeypatch.setattr(segments, "max_staged", lambda: 2 * MB)
 
     def records():
         for i in range(100):
@@ -229,6 +229,6 @@ def test_the_writer_lets_go_of_large_values_inside_shared_tuples(monkeypatch):
 
 
 def test_a_segment_whose_blobs_were_announced_earlier_still_names_its_chunks(monkeypatch):
-    monkeypatch.setattr(writer, "_ITEMS_MOST", 0)
+    monkeypatch.setattr(writer, "_MAX_ITEMS", 0)
     records = [(0, "x" * 9000), *((1, i) for i in range(20_000))]
     assert Wire("compact-blobs").send(records, 2).receive(0) == records[:1]

@@ -151,7 +151,7 @@ def test_the_hook_loads_nothing_by_itself():
 
 class Guarded:
     def __reduce__(self):
-        return version.guarded(settings.spell, 1024)
+        return version.with_version_check(settings.format_bytes, 1024)
 
 
 def test_an_executor_without_the_package_says_what_to_install(tmp_path):

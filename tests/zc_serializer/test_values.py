@@ -6,15 +6,17 @@ import dataclasses
 import datetime
 import decimal
 import pickle
+import re
 import struct
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zc_serializer.image import decoder, extension
+from zc_serializer.image import decoder
 
 from .values import Pair, Plain, as_stock_gives, describe, immutables, keys, values
 from .wire import NATIVE_ROUTES, ROUTES, Wire, cross, portable_hash
@@ -205,4 +207,5 @@ def test_stop_iteration_from_a_class_does_not_end_the_segment():
 
 
 def test_both_readers_know_the_same_ops():
-    assert extension.native.OPS == decoder.OPS
+    header = Path(decoder.__file__).parents[1] / "native" / "format.h"
+    assert re.findall(r"X\(([A-Z_\d]+)\)", header.read_text()) == decoder.OPS.split()

@@ -19,7 +19,7 @@ BYTES, STR, BYTEARRAY, MAPPING, READONLY_MAPPING = range(5)
 LARGE = 8 << 10
 
 _REFERENCE = struct.Struct("<B?IQQQ")  # form, whether records may share one object, extent
-_MAPPED_LEAST = 32 << 10  # a smaller buffer is copied sooner than mapped
+_MIN_MAPPED = 32 << 10  # a smaller buffer is copied sooner than mapped
 _REMEMBERED = 1 << 15
 _COMPARED_AT_ONCE = 1 << 20
 
@@ -27,8 +27,8 @@ _COMPARED_AT_ONCE = 1 << 20
 class BlobWriter:
     """Equal bytes are stored once. So a buffer that has changed is not taken for its old self."""
 
-    def __init__(self, chunks: ChunkWriter, counts: Counter[str], held_most: int) -> None:
-        self._chunks, self._counts, self._held_most = chunks, counts, held_most
+    def __init__(self, chunks: ChunkWriter, counts: Counter[str], max_held: int) -> None:
+        self._chunks, self._counts, self._max_held = chunks, counts, max_held
         self._stored: dict[int, Extent] = {}
         # Immutable values that came twice. Holding them spares reading them again.
         self._held: dict[int, tuple[Any, Extent]] = {}
@@ -48,7 +48,7 @@ class BlobWriter:
             if type(value) in (bytes, str):
                 self._hold(value, extent)
         else:
-            extent = self._chunks.write(view, key, aligned=len(view) >= _MAPPED_LEAST)
+            extent = self._chunks.write(view, key, aligned=len(view) >= _MIN_MAPPED)
             self._counts["exchange_bytes"] += len(view)
             if len(self._stored) == _REMEMBERED:
                 self._stored.clear()
@@ -65,7 +65,7 @@ class BlobWriter:
         return extent.length == len(view)
 
     def _hold(self, value: Any, extent: Extent) -> None:
-        if self._held_bytes > self._held_most:
+        if self._held_bytes > self._max_held:
             self._held, self._held_bytes = {}, 0
         self._held[id(value)] = value, extent
         self._held_bytes += extent.length
@@ -74,8 +74,8 @@ class BlobWriter:
 class BlobReader:
     """Reads and checks the extents of the handle whose `table` it was last given."""
 
-    def __init__(self, chunks: ChunkReader, counts: Counter[str], held_most: int) -> None:
-        self._chunks, self._counts, self._held_most = chunks, counts, held_most
+    def __init__(self, chunks: ChunkReader, counts: Counter[str], max_held: int) -> None:
+        self._chunks, self._counts, self._max_held = chunks, counts, max_held
         self.table = b""
         self._held: dict[bytes, Any] = {}
         self._held_bytes = 0
@@ -99,7 +99,7 @@ class BlobReader:
         value = data.decode("utf-8", "surrogatepass") if form == STR else data
         # Only what was one object for the sender: NumPy writes into the bytes of its own state.
         if shared:
-            if self._held_bytes > self._held_most:
+            if self._held_bytes > self._max_held:
                 self._held, self._held_bytes = {}, 0
             self._held[reference] = value
             self._held_bytes += extent.length
@@ -130,7 +130,7 @@ class BlobReader:
         return buffer
 
     def _map(self, extent: Extent, form: int) -> Any:
-        if extent.length < _MAPPED_LEAST or extension.MISSING:
+        if extent.length < _MIN_MAPPED or extension.MISSING:
             return None
         fd, offset = self._chunks.open(self.table, extent)
         try:

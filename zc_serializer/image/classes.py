@@ -34,8 +34,8 @@ _BY_NAME = {
 }
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__iter__")
 _PLAIN: Any = type(collections.namedtuple("Plain", "")())
-_GLOBALS_MOST = 4096
-_BY_VALUE_MOST = 64 << 10  # such a class is pickled again for every segment
+_MAX_GLOBALS = 4096
+_MAX_BY_VALUE = 64 << 10  # such a class is pickled again for every segment
 
 _ATOMS = (
     str,
@@ -84,12 +84,12 @@ class Classes:
     def number(self, value: Any) -> int:
         """Raises for a value that cannot be pickled apart from the records that use it."""
         if id(value) not in self._numbers:
-            if len(self._values) == _GLOBALS_MOST or id(value) in self._refused:
+            if len(self._values) == _MAX_GLOBALS or id(value) in self._refused:
                 raise LookupError
             self._refused[id(value)] = value
             data, number = self._dumps(value, 5), len(self._values)
             by_value = isinstance(value, type) and self._is_by_value(value)
-            if by_value and (len(data) > _BY_VALUE_MOST or self._has_state(value)):
+            if by_value and (len(data) > _MAX_BY_VALUE or self._has_state(value)):
                 raise LookupError
             self._values.append(value)  # first, so that no error leaves its number to another
             if by_value:

@@ -15,7 +15,7 @@ from zc_serializer.image import extension
 
 _LAYOUT = struct.Struct("<8s5QqQ")
 _MAGIC = b"ZCOTseg1"
-_ADDRESSES_MOST = 1 << 16
+_MAX_ADDRESSES = 1 << 16
 SIZE = _LAYOUT.size
 
 _SIZES = [sample.__sizeof__() for sample in ((), b"", 0.5, 1 << 40)]
@@ -73,7 +73,7 @@ def subspace() -> bytes:
 def addresses(packed: bytes) -> bytes:
     """The inverse of `subspace`."""
     try:
-        steps = memoryview(zlib.decompressobj().decompress(packed, _ADDRESSES_MOST)).cast("q")
+        steps = memoryview(zlib.decompressobj().decompress(packed, _MAX_ADDRESSES)).cast("q")
         return struct.pack(f"{len(steps)}q", *accumulate(steps))
     except (zlib.error, TypeError, struct.error):
         raise DamagedError("the sender's addresses cannot be read") from None

@@ -2,21 +2,14 @@
 
 import sys
 import time
-from typing import NamedTuple
 
 from _spark_plugin import collector
 from zc_serializer.image import extension
 
-_STAGING_MOST = 32 << 20
-_LEAST = 512 << 10
+_MAX_STAGING = 32 << 20
+_MIN_STAGING = 512 << 10
 _PINNED_UNDER_A_LIMIT = 1 << 20
 _next_sweep = 0.0
-
-
-class Pinned(NamedTuple):
-    segments: int
-    bytes: int
-    bytes_in_use: int
 
 
 def sweep() -> None:
@@ -25,24 +18,18 @@ def sweep() -> None:
         extension.native.sweep()
 
 
-def pinned() -> Pinned:
-    """What finished segments still hold, after a sweep."""
-    sweep()
-    return Pinned(0, 0, 0) if extension.MISSING else Pinned(*extension.native.pinned())
-
-
-def allowance() -> int:
+def max_staged() -> int:
     """Bytes that a writer may stage. A reader may leave twice that pinned but unused."""
     if sys.platform != "linux":
-        return _STAGING_MOST
+        return _MAX_STAGING
     import resource
 
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit == resource.RLIM_INFINITY:
-        return _STAGING_MOST
+        return _MAX_STAGING
     with open("/proc/self/statm") as statm:
-        headroom = limit - int(statm.read().split()[0]) * resource.getpagesize()
-    return max(_LEAST, min(_STAGING_MOST, headroom // 16))
+        unmapped = limit - int(statm.read().split()[0]) * resource.getpagesize()
+    return max(_MIN_STAGING, min(_MAX_STAGING, unmapped // 16))
 
 
 def bound_pinning() -> None:
@@ -55,7 +42,7 @@ def bound_pinning() -> None:
         return
     import resource
 
-    most = 2 * allowance()
+    most = 2 * max_staged()
     extension.native.bound_waste(most)
     limits = map(resource.getrlimit, (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     if any(soft != resource.RLIM_INFINITY for soft, _ in limits):

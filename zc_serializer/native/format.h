@@ -1,4 +1,5 @@
-/* A segment: a header (image/header.py), an image (layout.h), then a program that builds the records.
+/* A segment: a header (image/header.py), an image (layout.h), then a program that builds the
+ * records.
  *
  * The program runs on a stack. It takes immutable values from the image as they are and builds the
  * rest around them. The compact form is the same with no image: its values stand in the program.
@@ -7,7 +8,7 @@
 
 #define HEADER_SIZE 64
 #define SEGMENT_FULL (240 << 10) /* image and program together; small enough to stay in cache */
-#define IMAGE_MOST (1 << 20)     /* a record that outgrows this goes on in the compact form */
+#define MAX_IMAGE (1 << 20)      /* a record that outgrows this goes on in the compact form */
 #define LARGE (8 << 10)          /* a value this long is stored apart, as a blob */
 #define BATCH 1000               /* items added to a container at a time */
 

@@ -1,8 +1,8 @@
 /* Notices that received records have been dropped.
  *
  * An image object has no deallocator to say so. But the list, dict or set that held many of them
- * frees its table straight after, and a table of over 512 bytes goes to the raw allocator. Only that
- * allocator's `free` is wrapped; it takes no part in allocating. */
+ * frees its table straight after, and a table of over 512 bytes goes to the raw allocator. Only
+ * that allocator's `free` is wrapped; it takes no part in allocating. */
 #include "native.h"
 
 static void (*wrapped_free)(void *, void *);

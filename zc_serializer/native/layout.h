@@ -10,8 +10,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#if PY_VERSION_HEX < 0x030A0000 || PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED) || \
-    defined(Py_TRACE_REFS) || defined(PYPY_VERSION) || SIZEOF_VOID_P != 8 || PY_BIG_ENDIAN || \
+#if PY_VERSION_HEX < 0x030A0000 || PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED) ||     \
+    defined(Py_TRACE_REFS) || defined(PYPY_VERSION) || SIZEOF_VOID_P != 8 || PY_BIG_ENDIAN ||      \
     PYLONG_BITS_IN_DIGIT != 30 || !defined(__linux__)
 #error "unknown object layout: spark-itask will use its portable route"
 #endif
@@ -64,7 +64,8 @@ static inline bool holds_main_gil(void) {
 #ifndef Py_REF_DEBUG
 #define SHARED ((size_t)1 << 47)
 #else
-#define SHARED ((size_t)1 << 30) /* a debug build loops over the count of a string it immortalises */
+#define SHARED                                                                                     \
+    ((size_t)1 << 30) /* a debug build loops over the count of a string it immortalises */
 #endif
 
 static inline void mark_shared(void *o) { COUNT(o) |= SHARED; }
@@ -195,7 +196,8 @@ static inline bool str_is_ready(PyObject *o) {
 #endif
 }
 
-/* C code can hang other encodings on a string; its deallocator, which never runs, would free them. */
+/* C code can hang other encodings on a string; its deallocator, which never runs, would free them.
+ */
 static inline bool str_has_caches(PyObject *o) {
     PyASCIIObject *s = (PyASCIIObject *)o;
 #if HAS_WSTR
@@ -307,7 +309,8 @@ ALWAYS_INLINE size_t image_size(PyObject *o) {
         return str_size(false, s->state.kind, (size_t)s->length);
     }
     /* A branch, not arithmetic: a walk over an image can then run ahead of its loads. */
-    if (type == &PyLong_Type) return likely(int_length(o) <= 2) ? SHORT_INT_SIZE : int_size(int_length(o));
+    if (type == &PyLong_Type)
+        return likely(int_length(o) <= 2) ? SHORT_INT_SIZE : int_size(int_length(o));
     if (type == &PyFloat_Type) return FLOAT_SIZE;
     return type == &PyBytes_Type ? bytes_size((size_t)((PyVarObject *)o)->ob_size) : 0;
 }

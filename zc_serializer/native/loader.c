@@ -9,7 +9,8 @@ static Loader *open_loaders;
 
 static PyObject *heap_copy(Block *block, PyObject *o) {
     if (PyUnicode_CheckExact(o))
-        return PyUnicode_FromKindAndData(PyUnicode_KIND(o), PyUnicode_DATA(o), PyUnicode_GET_LENGTH(o));
+        return PyUnicode_FromKindAndData(PyUnicode_KIND(o), PyUnicode_DATA(o),
+                                         PyUnicode_GET_LENGTH(o));
     if (PyLong_CheckExact(o)) return PyLong_Type.tp_as_number->nb_add(o, subspace[SINGLE_ZERO]);
     if (PyFloat_CheckExact(o)) return PyFloat_FromDouble(PyFloat_AS_DOUBLE(o));
     if (PyBytes_CheckExact(o)) return PyBytes_FromStringAndSize(PyBytes_AS_STRING(o), Py_SIZE(o));
@@ -66,19 +67,21 @@ static int Loader_close(Loader *l) {
     return 0;
 }
 
-static int open_image(Loader *l, Pages *pages, uintptr_t address, const char *addresses, bool rehash) {
+static int open_image(Loader *l, Pages *pages, uintptr_t address, const char *addresses,
+                      bool rehash) {
     if (!pages->block || pages->exports) {
         PyErr_SetString(PyExc_BufferError, "these pages are in use");
         return -1;
     }
-    if (l->image_end > (size_t)pages->length || l->image_end > IMAGE_MOST || l->image_end % 16) {
+    if (l->image_end > (size_t)pages->length || l->image_end > MAX_IMAGE || l->image_end % 16) {
         damaged("the image does not fit its segment");
         return -1;
     }
     Block *block = l->block = pages->block;
     pages->block = NULL;
     bool placed = l->image_end == HEADER_SIZE || block_move(block, address);
-    l->at = (uint8_t *)block->start + l->image_end, l->end = (uint8_t *)block->start + pages->length;
+    l->at = (uint8_t *)block->start + l->image_end,
+    l->end = (uint8_t *)block->start + pages->length;
     if (!placed || rehash || memcmp(addresses, subspace, sizeof subspace) != 0) {
         uintptr_t theirs[ADDRESSES];
         memcpy(theirs, addresses, sizeof theirs);
@@ -96,10 +99,11 @@ static int open_compact(Loader *l, PyObject *segment, size_t expanded) {
         damaged("a compact segment is a header and a program");
         return -1;
     }
-    l->at = (uint8_t *)l->source.buf + HEADER_SIZE, l->end = (uint8_t *)l->source.buf + l->source.len;
+    l->at = (uint8_t *)l->source.buf + HEADER_SIZE,
+    l->end = (uint8_t *)l->source.buf + l->source.len;
     if (!expanded) return 0;
     if (!may_pin()) return l->copied = true, 0;
-    size_t room = HEADER_SIZE + Py_MIN(expanded, IMAGE_MOST - HEADER_SIZE);
+    size_t room = HEADER_SIZE + Py_MIN(expanded, MAX_IMAGE - HEADER_SIZE);
     if (!(l->block = block_take(room))) return -1;
     l->room = room;
     return 0;
@@ -147,7 +151,8 @@ static __attribute__((noinline)) void fail(Loader *l) {
 }
 
 static PyObject *Loader_next(Loader *l) {
-    if (unlikely(l->running)) return PyErr_Format(PyExc_ValueError, "the loader is already running");
+    if (unlikely(l->running))
+        return PyErr_Format(PyExc_ValueError, "the loader is already running");
     if (likely(l->end - l->at >= 5 && *l->at == OP_RECORD)) {
         l->at += 5;
         return Py_XNewRef(resolve(l, l->at - 4));
@@ -174,8 +179,9 @@ static void spare_all(PyObject *unused) {
     pinned_spare_at_exit();
 }
 
-/* Exit handlers, daemon threads and finalisers can still make a string immortal, if only by importing
- * code that has its name. The interpreter's dictionary is cleared after them, and before the strings. */
+/* Exit handlers, daemon threads and finalisers can still make a string immortal, if only by
+ * importing code that has its name. The interpreter's dictionary is cleared after them, and before
+ * the strings. */
 int loader_init(void) {
     PyObject *dict = PyInterpreterState_GetDict(PyInterpreterState_Get());
     PyObject *hook = dict ? PyCapsule_New(&open_loaders, NULL, spare_all) : PyErr_NoMemory();

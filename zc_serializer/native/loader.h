@@ -14,10 +14,10 @@ typedef struct Loader {
     PyObject *deferred; /* an iterator over the segment's pickled records */
     Py_buffer source;   /* what holds a compact program */
     const uint8_t *at, *end;
-    Block *block;       /* the image: received whole, or growing as a compact program expands */
-    size_t image_end;   /* of the received image, which is all that a code may name */
-    size_t room;        /* where expansion must stop, and the heap take over */
-    char copied;        /* the block's objects are stand-ins: each one's count points to a heap copy */
+    Block *block;     /* the image: received whole, or growing as a compact program expands */
+    size_t image_end; /* of the received image, which is all that a code may name */
+    size_t room;      /* where expansion must stop, and the heap take over */
+    char copied; /* the block's objects are stand-ins: each one's count points to a heap copy */
     char patched, running, failed;
     Stack stack, notes, kept;
     struct Loader *next, **link; /* among those that are open */
@@ -34,7 +34,8 @@ int loader_init(void);
 static inline PyObject *resolve(Loader *l, const uint8_t *operand) {
     uint32_t code;
     memcpy(&code, operand, 4);
-    if (code & 1) return likely(code / 2 < SINGLES) ? subspace[code / 2] : damaged("no such singleton");
+    if (code & 1)
+        return likely(code / 2 < SINGLES) ? subspace[code / 2] : damaged("no such singleton");
     size_t offset = 8 * (size_t)code;
     if (unlikely(offset < HEADER_SIZE || offset >= l->image_end)) return damaged("no such object");
     PyObject *o = (PyObject *)(l->block->start + offset);

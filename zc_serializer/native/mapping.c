@@ -5,7 +5,7 @@
 
 #include <sys/mman.h>
 
-#define MAPPINGS_MOST 20000 /* with pages.c's, well under the 65,530 that Linux allows */
+#define MAX_MAPPINGS 20000 /* with pages.c's, well under the 65,530 that Linux allows */
 
 typedef struct {
     PyObject_HEAD
@@ -22,7 +22,7 @@ static PyObject *Mapping_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     Py_ssize_t length;
     if (!PyArg_ParseTuple(args, "iLnp", &fd, &offset, &length, &readonly)) return NULL;
     errno = ENOMEM;
-    void *start = mappings < MAPPINGS_MOST
+    void *start = mappings < MAX_MAPPINGS
                       ? mmap(NULL, (size_t)length, PROT_READ | PROT_WRITE, MAP_PRIVATE, fd, offset)
                       : MAP_FAILED;
     if (start == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError);
@@ -43,7 +43,8 @@ static void Mapping_dealloc(Mapping *self) {
 }
 
 static int Mapping_getbuffer(Mapping *self, Py_buffer *view, int flags) {
-    return PyBuffer_FillInfo(view, (PyObject *)self, self->start, self->length, self->readonly, flags);
+    return PyBuffer_FillInfo(view, (PyObject *)self, self->start, self->length, self->readonly,
+                             flags);
 }
 
 PyTypeObject MappingType = {

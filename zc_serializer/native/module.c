@@ -28,11 +28,12 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, .m_name = "zc_serializer._native", .m_size = -1, .m_methods = functions};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "zc_serializer._native",
+                                        .m_size = -1, .m_methods = functions};
 
 static int fill_module(PyObject *module) {
-#define X(name) if (!(name_##name = PyUnicode_InternFromString(#name))) return -1;
+#define X(name)                                                                                    \
+    if (!(name_##name = PyUnicode_InternFromString(#name))) return -1;
     NAMES(X)
 #undef X
     PyObject *errors = PyImport_ImportModule("zc_serializer.errors");
@@ -44,9 +45,7 @@ static int fill_module(PyObject *module) {
     PyTypeObject *types[] = {&PagesType, &MappingType, &LoaderType, &PartitionerType};
     for (int i = 0; i < 4; i++)
         if (PyModule_AddType(module, types[i]) < 0) return -1;
-#define X(name) #name " "
-    return PyModule_AddStringConstant(module, "OPS", OPS(X));
-#undef X
+    return 0;
 }
 
 PyMODINIT_FUNC PyInit__native(void) {

@@ -72,9 +72,11 @@ int reduce_init(void);
 
 /* module.c */
 extern PyObject *DamagedError;
-#define NAMES(X)                                                                                  \
-    X(__dict__) X(__fields__) X(__reduce_ex__) X(__setstate__) X(address) X(append)               \
-    X(classify) X(error) X(extend) X(place) X(unpack)
+#define NAMES(X)                                                                                   \
+    X(__dict__)                                                                                    \
+    X(__fields__)                                                                                  \
+    X(__reduce_ex__) X(__setstate__) X(address) X(append) X(classify) X(error) X(extend) X(place)  \
+        X(unpack)
 #define X(name) extern PyObject *name_##name;
 NAMES(X)
 #undef X

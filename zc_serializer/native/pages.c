@@ -11,13 +11,13 @@
 #endif
 
 #define USUAL (256 << 10)
-#define WARM 4            /* free blocks kept */
-#define RECENT 8          /* retired blocks that are not yet counted as pinned */
-#define PINNED_MOST 20000 /* each is a mapping, and Linux allows a process 65,530 */
-#define SAMPLES 16        /* pinned blocks that stand for all of them */
-#define MUCH (4 << 20)    /* bytes pinned, below which none is sampled */
+#define WARM 4           /* free blocks kept */
+#define RECENT 8         /* retired blocks that are not yet counted as pinned */
+#define MAX_PINNED 20000 /* each is a mapping, and Linux allows a process 65,530 */
+#define SAMPLES 16       /* pinned blocks that stand for all of them */
+#define MUCH (4 << 20)   /* bytes pinned, below which none is sampled */
 
-static Block *warm[WARM], *recent[RECENT], *pinned[PINNED_MOST];
+static Block *warm[WARM], *recent[RECENT], *pinned[MAX_PINNED];
 static size_t blocks, retired, pinned_blocks, pinned_bytes, live_bytes;
 static size_t waste_bound = 64 << 20, pinned_bound = 64 << 20;
 static int reviewing; /* a review frees memory, which must not start another */
@@ -54,7 +54,8 @@ void block_recycle(Block *block) {
 ALWAYS_INLINE bool was_rewritten(Block *block, PyObject *tuple) {
     for (Py_ssize_t i = 0; i < Py_SIZE(tuple); i++) {
         PyObject *item = ITEMS(tuple)[i];
-        if ((uintptr_t)item - (uintptr_t)block->start >= block->end && !is_singleton(item)) return true;
+        if ((uintptr_t)item - (uintptr_t)block->start >= block->end && !is_singleton(item))
+            return true;
     }
     return false;
 }
@@ -96,10 +97,11 @@ static bool is_idle(Block *block) {
 
 /* Bytes of the objects that are referred to, and of all that they hold. */
 static size_t count_live(Block *block) {
-    static uint64_t marks[IMAGE_MOST / 16 / 64 + 1];
+    static uint64_t marks[MAX_IMAGE / 16 / 64 + 1];
     size_t words = block->end / 16 / 64 + 1, live = 0;
     memset(marks, 0, words * 8);
-#define MARK(o) (marks[((char *)(o) - block->start) / 1024] |= 1ull << ((char *)(o) - block->start) / 16 % 64)
+#define MARK(o)                                                                                    \
+    (marks[((char *)(o) - block->start) / 1024] |= 1ull << ((char *)(o) - block->start) / 16 % 64)
     for (size_t at = HEADER_SIZE; at < block->end;) {
         PyObject *o = object_at(block->start + at);
         if (in_use(o)) MARK(o);
@@ -159,7 +161,8 @@ static void review_some(void) {
 void block_retire(Block *block) {
     reviewing++;
     if (block->size > USUAL) trim(block, block->end);
-    /* The consumer still holds this block's last record, but has usually let go of the one before. */
+    /* The consumer still holds this block's last record, but has usually let go of the one before.
+     */
     Block **previous = &recent[retired % RECENT], **oldest = &recent[++retired % RECENT];
     if (*previous && is_idle(*previous)) {
         block_recycle(*previous);
@@ -186,9 +189,10 @@ void recycle_released(void) {
     reviewing--;
 }
 
-/* Any block may come to be pinned, so all of them count towards PINNED_MOST. */
+/* Any block may come to be pinned, so all of them count towards MAX_PINNED. */
 static bool is_within_bounds(void) {
-    return pinned_bytes - live_bytes < waste_bound && pinned_bytes < pinned_bound && blocks < PINNED_MOST;
+    return pinned_bytes - live_bytes < waste_bound && pinned_bytes < pinned_bound &&
+           blocks < MAX_PINNED;
 }
 
 bool may_pin(void) {
@@ -234,13 +238,13 @@ bool block_move(Block *block, uintptr_t address) {
             warm[i] = NULL;
         }
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
-    void *claim = mmap(to, block->size, PROT_NONE, flags, -1, 0);
-    if (claim != to) {
-        if (claim != MAP_FAILED) munmap(claim, block->size);
+    void *reserved = mmap(to, block->size, PROT_NONE, flags, -1, 0);
+    if (reserved != to) {
+        if (reserved != MAP_FAILED) munmap(reserved, block->size);
         return false;
     }
-    /* A failed mremap may have dropped the claim already, and another thread may have the address
-     * by now. Losing a little address space is safe; unmapping it is not. */
+    /* A failed mremap may have dropped the reservation already, and another thread may have the
+     * address by now. Losing a little address space is safe; unmapping it is not. */
     if (mremap(block->start, block->size, block->size, MREMAP_MAYMOVE | MREMAP_FIXED, to) != to)
         return false;
     block->start = to;
@@ -270,8 +274,12 @@ static PyObject *set_bound(size_t *bound, PyObject *value) {
     Py_RETURN_NONE;
 }
 
-PyObject *pages_bound_waste(PyObject *module, PyObject *bound) { return set_bound(&waste_bound, bound); }
-PyObject *pages_bound_pinned(PyObject *module, PyObject *bound) { return set_bound(&pinned_bound, bound); }
+PyObject *pages_bound_waste(PyObject *module, PyObject *bound) {
+    return set_bound(&waste_bound, bound);
+}
+PyObject *pages_bound_pinned(PyObject *module, PyObject *bound) {
+    return set_bound(&pinned_bound, bound);
+}
 
 void block_spare_at_exit(Block *block) {
     for (size_t at = HEADER_SIZE; at < block->end;) {
@@ -311,7 +319,8 @@ static int Pages_getbuffer(Pages *self, Py_buffer *view, int flags) {
         view->obj = NULL;
         return -1;
     }
-    int status = PyBuffer_FillInfo(view, (PyObject *)self, self->block->start, self->length, 0, flags);
+    int status =
+        PyBuffer_FillInfo(view, (PyObject *)self, self->block->start, self->length, 0, flags);
     self->exports += status == 0;
     return status;
 }
@@ -324,6 +333,6 @@ PyTypeObject PagesType = {
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = Pages_new,
     .tp_dealloc = (destructor)Pages_dealloc,
-    .tp_as_buffer = &(PyBufferProcs){(getbufferproc)Pages_getbuffer,
-                                     (releasebufferproc)Pages_releasebuffer},
+    .tp_as_buffer =
+        &(PyBufferProcs){(getbufferproc)Pages_getbuffer, (releasebufferproc)Pages_releasebuffer},
 };

@@ -1,4 +1,5 @@
-/* The map side's loop: places each record and copies it into its reducer's segment as it arrives. */
+/* The map side's loop: places each record and copies it into its reducer's segment as it arrives.
+ */
 #include "writer.h"
 
 #include <structmember.h>
@@ -129,7 +130,8 @@ static PyObject *Partitioner_take(Writer *w, PyObject *args) {
     Py_ssize_t reducer;
     int release;
     if (!PyArg_ParseTuple(args, "np", &reducer, &release)) return NULL;
-    if (reducer < 0 || reducer >= w->reducers) return PyErr_Format(PyExc_IndexError, "no such reducer");
+    if (reducer < 0 || reducer >= w->reducers)
+        return PyErr_Format(PyExc_IndexError, "no such reducer");
     if (!enter(w)) return NULL;
     Segment *s = w->segments[reducer];
     PyObject *taken = Py_NewRef(Py_None);
@@ -170,7 +172,8 @@ static PyObject *Partitioner_new(PyTypeObject *type, PyObject *args, PyObject *k
     PyObject *host, *function;
     Py_ssize_t reducers, bound;
     int portable;
-    if (!PyArg_ParseTuple(args, "OnOpn", &host, &reducers, &function, &portable, &bound)) return NULL;
+    if (!PyArg_ParseTuple(args, "OnOpn", &host, &reducers, &function, &portable, &bound))
+        return NULL;
     if (reducers < 1) return PyErr_Format(PyExc_ValueError, "there must be a reducer");
     Writer *w = (Writer *)type->tp_alloc(type, 0);
     if (!w) return NULL;
@@ -210,8 +213,9 @@ PyTypeObject PartitionerType = {
                                   {"take", (PyCFunction)Partitioner_take, METH_VARARGS, NULL},
                                   {"waiting", (PyCFunction)Partitioner_waiting, METH_NOARGS, NULL},
                                   {0}},
-    .tp_members = (PyMemberDef[]){{"deferred_bound", T_ULONG, offsetof(Writer, deferred_bound), 0, NULL},
-                                  {"reduced", T_ULONG, offsetof(Writer, reduced), READONLY, NULL},
-                                  {"staged", T_ULONG, offsetof(Writer, staged), READONLY, NULL},
-                                  {0}},
+    .tp_members =
+        (PyMemberDef[]){{"deferred_bound", T_ULONG, offsetof(Writer, deferred_bound), 0, NULL},
+                        {"reduced", T_ULONG, offsetof(Writer, reduced), READONLY, NULL},
+                        {"staged", T_ULONG, offsetof(Writer, staged), READONLY, NULL},
+                        {0}},
 };

@@ -84,7 +84,8 @@ static PyObject *make_bytes(Loader *l, const uint8_t *data, size_t n) {
 
 /* Moves the top n values into a new heap tuple of that type. */
 static PyObject *pop_tuple(Loader *l, PyTypeObject *type, size_t n) {
-    PyObject *tuple = type == &PyTuple_Type ? PyTuple_New((Py_ssize_t)n) : type->tp_alloc(type, (Py_ssize_t)n);
+    PyObject *tuple =
+        type == &PyTuple_Type ? PyTuple_New((Py_ssize_t)n) : type->tp_alloc(type, (Py_ssize_t)n);
     if (!tuple) return NULL;
     if (type != &PyTuple_Type) tuple_forget_hash(tuple);
     l->stack.length -= n;
@@ -97,7 +98,8 @@ static PyObject *untracked(PyObject *tuple) {
     if (!tuple || !Py_SIZE(tuple)) return tuple;
     for (Py_ssize_t i = 0; i < Py_SIZE(tuple); i++) {
         PyObject *item = ITEMS(tuple)[i];
-        if (PyType_IS_GC(Py_TYPE(item)) && (!PyTuple_CheckExact(item) || PyObject_GC_IsTracked(item)))
+        if (PyType_IS_GC(Py_TYPE(item)) &&
+            (!PyTuple_CheckExact(item) || PyObject_GC_IsTracked(item)))
             return tuple;
     }
     PyObject_GC_UnTrack(tuple);
@@ -109,7 +111,9 @@ ALWAYS_INLINE PyObject *make_tuple(Loader *l, size_t n) {
     for (size_t i = l->stack.length - n; closed && i < l->stack.length; i++)
         closed = is_expanded(l, l->stack.items[i]) || is_singleton(l->stack.items[i]);
     char *at = closed ? room_for(l, tuple_size(n)) : NULL;
-    if (!at) return l->copied ? untracked(pop_tuple(l, &PyTuple_Type, n)) : pop_tuple(l, &PyTuple_Type, n);
+    if (!at)
+        return l->copied ? untracked(pop_tuple(l, &PyTuple_Type, n))
+                         : pop_tuple(l, &PyTuple_Type, n);
     PyObject *tuple = place_tuple(at, n);
     l->stack.length -= n;
     for (size_t i = 0; i < n; i++) {
@@ -180,7 +184,8 @@ static int run_repeat(Loader *l, bool kept) {
     /* Its notes, then the value. */
     PyObject *built = PyTuple_New((Py_ssize_t)(l->notes.length - notes + 1));
     if (!built) return -1;
-    for (size_t i = notes; i < l->notes.length; i++) ITEMS(built)[i - notes] = Py_NewRef(l->notes.items[i]);
+    for (size_t i = notes; i < l->notes.length; i++)
+        ITEMS(built)[i - notes] = Py_NewRef(l->notes.items[i]);
     ITEMS(built)[Py_SIZE(built) - 1] = Py_NewRef(l->stack.items[length]);
     return stack_push(&l->kept, built);
 }
@@ -194,6 +199,7 @@ static PyObject *again(Loader *l, PyObject *built) {
 
 /* ---- the interpreter ---- */
 
+/* clang-format off */
 #define NEED(condition) if (unlikely(!(condition))) goto bad
 #define OPERAND(size) NEED((size_t)(end - at) >= (size)); data = at; at += (size)
 #define VARINT()                                             \
@@ -333,6 +339,7 @@ bad:
     damaged("the segment's program makes no sense");
     return -1;
 }
+/* clang-format on */
 
 PyObject *next_record(Loader *l) {
     if (run(l, &l->at, l->end, false) < 0) return NULL;

@@ -17,8 +17,8 @@ PyObject *rebuild_date(const uint8_t *p) { return PyDate_FromDate(p[0] << 8 | p[
 
 PyObject *rebuild_datetime(const uint8_t *p, PyObject *tzinfo) {
     return PyDateTimeAPI->DateTime_FromDateAndTimeAndFold(
-        p[0] << 8 | p[1], p[2], p[3], p[4], p[5], p[6], p[7] << 16 | p[8] << 8 | p[9], tzinfo, p[10],
-        PyDateTimeAPI->DateTimeType);
+        p[0] << 8 | p[1], p[2], p[3], p[4], p[5], p[6], p[7] << 16 | p[8] << 8 | p[9], tzinfo,
+        p[10], PyDateTimeAPI->DateTimeType);
 }
 
 /* NULL with no exception if there is no such attribute. */
@@ -71,7 +71,8 @@ static PyObject *attribute_name(PyObject *name) {
     return found;
 }
 
-static int set_all(PyObject *target, PyObject *dict, int (*set)(PyObject *, PyObject *, PyObject *)) {
+static int set_all(PyObject *target, PyObject *dict,
+                   int (*set)(PyObject *, PyObject *, PyObject *)) {
     if (!PyDict_Check(dict)) {
         damaged("an object's state is not a dictionary");
         return -1;
@@ -96,7 +97,8 @@ int rebuild_state(PyObject *object, PyObject *state) {
         return status;
     }
     if (PyErr_Occurred()) return -1;
-    if (PyTuple_Check(state) && Py_SIZE(state) == 2) slots = ITEMS(state)[1], state = ITEMS(state)[0];
+    if (PyTuple_Check(state) && Py_SIZE(state) == 2)
+        slots = ITEMS(state)[1], state = ITEMS(state)[0];
     if (state != Py_None) {
         PyObject *dict = PyObject_GetAttr(object, name___dict__);
         int status = dict ? set_all(dict, state, PyObject_SetItem) : -1;

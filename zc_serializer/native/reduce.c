@@ -9,7 +9,7 @@
 /* What classes.py says of a type. */
 enum { KIND_PLAIN, KIND_FROZEN, KIND_BUFFERED, KIND_GLOBAL, KIND_NAMED, KIND_ROW, KIND_DEFERRED };
 
-#define CLASSES_MOST 4096
+#define MAX_CLASSES 4096
 #define HOOK_WORK 1024 /* see repeats.c */
 #define PYTHON_HOOK_WORK 8192
 
@@ -29,15 +29,15 @@ int reduce_init(void) {
 static PyObject *classify(Writer *w, PyObject *type) {
     MemoEntry *entry = memo_find(&w->classes, type);
     if (entry) return Py_NewRef(PyList_GET_ITEM(w->kinds, entry->value));
-    if (w->classes.used == CLASSES_MOST) {
+    if (w->classes.used == MAX_CLASSES) {
         memo_free(&w->classes);
         if (PyList_SetSlice(w->kinds, 0, PY_SSIZE_T_MAX, NULL) < 0) return NULL;
     }
     PyObject *answer = PyObject_CallMethodOneArg(w->host, name_classify, type), *reducer;
     int kind;
-    if (answer && (!PyArg_ParseTuple(answer, "iO", &kind, &reducer) ||
-                   PyList_Append(w->kinds, answer) < 0 ||
-                   memo_set(&w->classes, type, (size_t)Py_SIZE(w->kinds) - 1) < 0))
+    if (answer &&
+        (!PyArg_ParseTuple(answer, "iO", &kind, &reducer) || PyList_Append(w->kinds, answer) < 0 ||
+         memo_set(&w->classes, type, (size_t)Py_SIZE(w->kinds) - 1) < 0))
         Py_CLEAR(answer);
     return answer;
 }
@@ -79,9 +79,11 @@ static int put_state(Writer *w, PyObject *o, PyObject *state, PyObject *setter) 
 }
 
 static int put_reduced(Writer *w, PyObject *o, PyObject *reduced, long kind, bool shared) {
-    PyObject *callable, *args, *state = Py_None, *items = Py_None, *pairs = Py_None, *setter = Py_None;
+    PyObject *callable, *args, *state = Py_None, *items = Py_None, *pairs = Py_None,
+                               *setter = Py_None;
     if (!PyTuple_Check(reduced) ||
-        !PyArg_UnpackTuple(reduced, "reduce", 2, 6, &callable, &args, &state, &items, &pairs, &setter) ||
+        !PyArg_UnpackTuple(reduced, "reduce", 2, 6, &callable, &args, &state, &items, &pairs,
+                           &setter) ||
         !PyCallable_Check(callable) || !PyTuple_Check(args))
         return FAILED;
 
@@ -105,8 +107,9 @@ static int put_reduced(Writer *w, PyObject *o, PyObject *reduced, long kind, boo
 
 static int put_by_reduce(Writer *w, PyObject *o, PyObject *reducer, long kind, bool shared) {
     w->work += reducer == Py_None ? HOOK_WORK : PYTHON_HOOK_WORK;
-    PyObject *reduced = reducer == Py_None ? PyObject_CallMethodOneArg(o, name___reduce_ex__, protocol)
-                                           : PyObject_CallOneArg(reducer, o);
+    PyObject *reduced = reducer == Py_None
+                            ? PyObject_CallMethodOneArg(o, name___reduce_ex__, protocol)
+                            : PyObject_CallOneArg(reducer, o);
     if (!reduced) return FAILED;
     bool by_name = reduced == Py_NotImplemented || PyUnicode_Check(reduced);
     w->reduced += !by_name;
@@ -161,8 +164,10 @@ static int put_buffer(Writer *w, PyObject *o) {
     if (PyPickleBuffer_Check(o)) {
         const Py_buffer *view = PyPickleBuffer_GetBuffer(o);
         if (!view) return FAILED;
-        if (w->mapping) form = view->readonly ? AS_READONLY_MAPPING : AS_MAPPING;
-        else if (view->readonly) form = AS_BYTES;
+        if (w->mapping)
+            form = view->readonly ? AS_READONLY_MAPPING : AS_MAPPING;
+        else if (view->readonly)
+            form = AS_BYTES;
     }
     return put_binary(w, o, form, false) < 0 ? FAILED : finish_noted(w, o);
 }
@@ -182,8 +187,10 @@ int put_instance(Writer *w, PyObject *o, bool shared) {
         status = put_global(w, o);
     } else if (kind == KIND_NAMED && PyTuple_Check(o)) {
         status = put_named(w, o);
-        if (status == IMMUTABLE) status = finish_immutable(w, o, shared);
-        else if (status == MUTABLE && finish_noted(w, o) < 0) status = FAILED;
+        if (status == IMMUTABLE)
+            status = finish_immutable(w, o, shared);
+        else if (status == MUTABLE && finish_noted(w, o) < 0)
+            status = FAILED;
     } else if (kind == KIND_ROW && PyTuple_Check(o) && learn_fields(w, o)) {
         status = put_row(w, o);
     } else {

@@ -4,17 +4,17 @@
  * Each time it comes it is written as a program of its own, and equal programs are stored once, so
  * every record gets the value as it was then. That costs its whole size a record, where stock pays
  * once a batch. So the cost is bounded in two steps, each of which is what stock does all along:
- * past COPIES_MOST the records of a segment share one copy, and past REWORK_MOST its records are
+ * past MAX_COPIES the records of a segment share one copy, and past MAX_REWORK its records are
  * deferred, to be pickled together. */
 #include "writer.h"
 
 /* Work is in bytes of program, or what takes as long: about a nanosecond each. */
 #define WORTH_TRACKING 256
-#define COPIES_MOST (4 << 20)
-#define REWORK_MOST (32 << 20)
+#define MAX_COPIES (4 << 20)
+#define MAX_REWORK (32 << 20)
 #define REWORK_A_RECORD 256 /* part of what a record saves over stock */
-#define SHIPPED_BYTE 8       /* one that goes through Spark's shuffle */
-#define NOTED_OBJECT 48      /* a list, dict or instance, whose identity is tracked */
+#define SHIPPED_BYTE 8      /* one that goes through Spark's shuffle */
+#define NOTED_OBJECT 48     /* a list, dict or instance, whose identity is tracked */
 #define SURELY_LARGE 1024   /* items */
 
 static void evict(Writer *w, Repeat *repeat) {
@@ -58,7 +58,7 @@ static inline Repeat *tracked(Writer *w, PyObject *o) {
 /* Counts work that stock would not have done. True, for good, once there has been too much. */
 static bool is_too_costly(Writer *w, Repeat *repeat, size_t work) {
     w->rework += work;
-    return repeat->deferred |= w->rework > REWORK_MOST + REWORK_A_RECORD * w->records;
+    return repeat->deferred |= w->rework > MAX_REWORK + REWORK_A_RECORD * w->records;
 }
 
 /* A large string that is about to be copied into one more segment. */
@@ -75,7 +75,8 @@ static size_t overlap(PyObject *old, const Staging *new) {
     size_t length = (size_t)Py_SIZE(old), most = Py_MIN(length, new->length), head = 0, tail = 0;
     if (length == new->length && memcmp(data, new->data, length) == 0) return length;
     while (head < most && data[head] == new->data[head]) head++;
-    while (head + tail < most && data[length - 1 - tail] == new->data[new->length - 1 - tail]) tail++;
+    while (head + tail < most && data[length - 1 - tail] == new->data[new->length - 1 - tail])
+        tail++;
     return head + tail;
 }
 
@@ -116,7 +117,7 @@ static int put_repeat(Writer *w, Repeat *slot) {
         return FAILED;
     }
     const Repeat repeat = *slot; /* writing its program may give the slot to another */
-    bool one_copy = repeat.same > 4 * repeat.changed && w->rework > COPIES_MOST &&
+    bool one_copy = repeat.same > 4 * repeat.changed && w->rework > MAX_COPIES &&
                     w->lowest_noted >= notes && !repeat.immutable;
     MemoEntry *entry = one_copy ? memo_find(&w->segment->memo, repeat.version) : NULL;
     if (entry) return put_count(w, OP_AGAIN, entry->value) < 0 ? FAILED : MUTABLE;
@@ -146,7 +147,8 @@ int put_shared(Writer *w, PyObject *o) {
     size_t before = work_so_far(w);
     int status = put_contents(w, o, true);
     size_t work = work_so_far(w) - before;
-    if (work < (status == IMMUTABLE ? 2 * LARGE : WORTH_TRACKING) || PyErr_Occurred()) return status;
+    if (work < (status == IMMUTABLE ? 2 * LARGE : WORTH_TRACKING) || PyErr_Occurred())
+        return status;
     if (!(repeat = track(w, o, work))) return FAILED;
     repeat->immutable = status == IMMUTABLE, repeat->deferred = status == FAILED;
     return status;

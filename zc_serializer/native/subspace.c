@@ -32,16 +32,19 @@ static int agrees(PyObject *original) {
 }
 
 static int check_layout(void) {
-    PyObject *probes = Py_BuildValue("(sssy)ssssyiLKd", "a", "bc", "def", "g", "plain", "caf\xc3\xa9",
-                                     "\xe2\x82\xac" "5", "\xf0\x9f\x90\x8d!", "bytes", 1000,
-                                     -(1LL << 40), ~0ULL, -2.5);
+    PyObject *probes =
+        Py_BuildValue("(sssy)ssssyiLKd", "a", "bc", "def", "g", "plain", "caf\xc3\xa9",
+                      "\xe2\x82\xac"
+                      "5",
+                      "\xf0\x9f\x90\x8d!", "bytes", 1000, -(1LL << 40), ~0ULL, -2.5);
     if (!probes) return -1;
     bool known = (Py_hash_t)offsetof(PyBytesObject, ob_sval) == sizeof(PyVarObject) + 8;
     for (Py_ssize_t i = 0; known && i < Py_SIZE(probes); i++) known = agrees(ITEMS(probes)[i]);
     Py_DECREF(probes);
     if (known) return 0;
     if (!error_is_fatal())
-        raise_from_cause(PyExc_ImportError, "this interpreter lays out its objects in an unknown way");
+        raise_from_cause(PyExc_ImportError,
+                         "this interpreter lays out its objects in an unknown way");
     return -1;
 }
 
@@ -103,8 +106,9 @@ int image_patch(char *image, size_t end, uintptr_t laid_out_for, const uintptr_t
         if (rehash) forget_hash(o);
         for (Py_ssize_t i = 0; tuple && i < Py_SIZE(o); i++) {
             uintptr_t item = (uintptr_t)ITEMS(o)[i], offset = item - laid_out_for;
-            ITEMS(o)[i] = offset >= HEADER_SIZE && offset < at ? (PyObject *)(image + offset)
-                                                               : counterpart(table, theirs, item);
+            ITEMS(o)
+            [i] = offset >= HEADER_SIZE && offset < at ? (PyObject *)(image + offset)
+                                                       : counterpart(table, theirs, item);
             if (!ITEMS(o)[i]) goto bad;
         }
     }

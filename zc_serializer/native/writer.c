@@ -1,7 +1,9 @@
 /* Copies one record into a segment: immutable values into the image, the rest into the program. */
 #include "writer.h"
 
-#define DEPTH_MOST 128 /* deeper records are pickled, which gives stock's result or stock's error */
+#define MAX_DEPTH                                                                                  \
+    128 /* deeper records are pickled, which gives stock's result or stock's error                 \
+         */
 
 int staging_grow(Writer *w, Staging *staging, size_t more) {
     size_t need = staging->length + more;
@@ -90,7 +92,7 @@ ALWAYS_INLINE int push_single(Writer *w, size_t index) { return push(w, 2 * inde
 
 /* Whether a value of this size goes into the image. If not, the receiver may need room for it. */
 ALWAYS_INLINE bool goes_in_image(Writer *w, size_t size) {
-    if (w->imaging) return w->segment->image.length + size <= IMAGE_MOST;
+    if (w->imaging) return w->segment->image.length + size <= MAX_IMAGE;
     if (!in_scratch(w)) w->segment->expanded += size;
     return false;
 }
@@ -119,12 +121,15 @@ ALWAYS_INLINE int close_tuple(Writer *w, size_t n) {
     return push(w, offset / 8);
 }
 
-/* ---- sharing: mutable values are noted for the record, immutable ones kept for the segment ---- */
+/* ---- sharing: mutable values are noted for the record, immutable ones kept for the segment ----
+ */
 
 /* Follows an op that made the receiver note the value. */
 int note(Writer *w, PyObject *o) {
-    if (w->notes < FIRST_NOTES) w->first_notes[w->notes] = Py_NewRef(o);
-    else if (memo_set(&w->later_notes, o, w->notes) < 0) return FAILED;
+    if (w->notes < FIRST_NOTES)
+        w->first_notes[w->notes] = Py_NewRef(o);
+    else if (memo_set(&w->later_notes, o, w->notes) < 0)
+        return FAILED;
     w->notes++;
     return MUTABLE;
 }
@@ -277,7 +282,8 @@ int put_binary(Writer *w, PyObject *o, int form, bool shared) {
     size_t n = (size_t)view.len;
     int status = shared ? put_kept(w, o) : 0;
     if (!status) {
-        if (n >= LARGE) status = put_blob(w, o, form, n, shared);
+        if (n >= LARGE)
+            status = put_blob(w, o, form, n, shared);
         else if (bytes && n > 1 && goes_in_image(w, bytes_size(n)) && PyBytes_CheckExact(o))
             status = image_leaf(w, o, bytes_size(n));
         else if (bytes && n < 2 && w->imaging)
@@ -375,12 +381,15 @@ static int put_other(Writer *w, PyObject *o, bool shared) {
     int status = w->notes ? put_noted(w, o) : 0;
     if (status) return status < 0 ? FAILED : MUTABLE;
     if (shared && (status = put_kept(w, o))) return status;
-    if (w->depth == DEPTH_MOST) return FAILED;
+    if (w->depth == MAX_DEPTH) return FAILED;
     w->depth++;
     Py_INCREF(o);
-    if (PyBytes_CheckExact(o)) status = put_binary(w, o, AS_BYTES, shared && Py_SIZE(o) > 1);
-    else if (shared && !in_scratch(w)) status = put_shared(w, o);
-    else status = put_contents(w, o, shared);
+    if (PyBytes_CheckExact(o))
+        status = put_binary(w, o, AS_BYTES, shared && Py_SIZE(o) > 1);
+    else if (shared && !in_scratch(w))
+        status = put_shared(w, o);
+    else
+        status = put_contents(w, o, shared);
     Py_DECREF(o);
     w->depth--;
     return status;

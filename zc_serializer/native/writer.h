@@ -39,7 +39,7 @@ typedef struct {
     Py_ssize_t reducers;
     Segment **segments;
     char portable, running;
-    bool store_failed;  /* an error in storing a blob, for which its record is not to blame */
+    bool store_failed; /* an error in storing a blob, for which its record is not to blame */
     size_t staged, staging_bound, deferred, deferred_bound, records, reduced;
 
     /* The record that is being copied. */
@@ -53,16 +53,17 @@ typedef struct {
     Memo later_notes;
     size_t notes, lowest_noted;
 
-    Memo classes;      /* type -> index into `kinds` */
-    PyObject *kinds;   /* list of what host.classify answered */
-    PyObject *fields;  /* the last Row's field names */
-    Staging scratch;   /* a repeated value's own program */
+    Memo classes;     /* type -> index into `kinds` */
+    PyObject *kinds;  /* list of what host.classify answered */
+    PyObject *fields; /* the last Row's field names */
+    Staging scratch;  /* a repeated value's own program */
     uint32_t seen[SEEN];
     Repeat *repeats;
     size_t repeats_held, work, rework;
 } Writer;
 
-/* What every put function returns. FAILED with no exception set asks for the record to be deferred. */
+/* What every put function returns. FAILED with no exception set asks for the record to be deferred.
+ */
 enum { FAILED = -1, MUTABLE, IMMUTABLE };
 
 /* writer.c */

@@ -14,7 +14,7 @@ from zc_serializer.space.worker.reader import ChunkLost, ChunkReader
 
 _AHEAD_HANDLES = 16
 _AHEAD_BYTES = 1 << 20
-_REFUSALS_MOST = 100_000
+_MAX_REFUSALS = 100_000
 _FAILED = "reading the shuffle failed earlier, and to read on would leave out records"
 
 
@@ -28,7 +28,7 @@ class ShuffleReader:
     def __init__(self, chunks: ChunkReader, report: Callable[[Counter[str]], None]) -> None:
         self._chunks, self._report = chunks, report
         self._counts: Counter[str] = Counter()
-        self._blobs = BlobReader(chunks, self._counts, segments.allowance() // 4)
+        self._blobs = BlobReader(chunks, self._counts, segments.max_staged() // 4)
         self.fetch = self._blobs.fetch
         self._globals: dict[int, tuple[bytes, Any]] = {}  # number -> its pickle, its value
         self._fetched = 0
@@ -46,7 +46,7 @@ class ShuffleReader:
     def _end(self) -> None:
         if not self._complete:
             self._refusals += 1
-            kind = RuntimeError if self._refusals <= _REFUSALS_MOST else ReadAbandoned
+            kind = RuntimeError if self._refusals <= _MAX_REFUSALS else ReadAbandoned
             raise kind(_FAILED) from self.error
 
     def _segments(self, handles: Iterable[bytes]) -> Iterator[Iterable[Any]]:

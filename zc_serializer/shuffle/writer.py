@@ -17,9 +17,9 @@ from zc_serializer.space.channel import Unavailable
 from zc_serializer.space.worker.writer import ChunkWriter
 
 _SEGMENT_STRIDE = 256 << 10
-_ITEMS_MOST = 100_000  # waiting to be sent, over all reducers
-_DEFERRED_MOST = 50_000
-_GLOBAL_INLINE_MOST = 256
+_MAX_ITEMS = 100_000  # waiting to be sent, over all reducers
+_MAX_DEFERRED = 50_000
+_MAX_GLOBAL_INLINE = 256
 _PICKLED = Code.PICKLED.because(
     "Records were pickled whole. Either many share one large value (broadcast it), or their class "
     "is defined in the script and refers to mutable data (move it to a module), or they are nested "
@@ -36,8 +36,8 @@ class ShuffleWriter:
         self.counts: Counter[str] = Counter()
         self._chunks, self._reducers = chunks, reducers
         self._cloudpickle, self._dumps = cloudpickle, dumps
-        self._allowance = segments.allowance()
-        self._blobs = blobs.BlobWriter(chunks, self.counts, self._allowance // 4)
+        self._max_staged = segments.max_staged()
+        self._blobs = blobs.BlobWriter(chunks, self.counts, self._max_staged // 4)
         self._classes = Classes(cloudpickle)
         self.classify = self._classes.classify
         self._globals: defaultdict[int, set[int]] = defaultdict(set)  # that each segment uses
@@ -56,7 +56,7 @@ class ShuffleWriter:
         succeeded = False
         try:
             make = portable.Partitioner if extension.MISSING else extension.native.Partitioner
-            partitioner = make(self, self._reducers, function, is_portable_hash, self._allowance)
+            partitioner = make(self, self._reducers, function, is_portable_hash, self._max_staged)
             partitioner.deferred_bound = min(10 * self._reducers, 1000)
             records, due = iter(records), 0
             while due != portable.INPUT_ENDED:
@@ -69,7 +69,7 @@ class ShuffleWriter:
                         yield reducer, self._handle(reducer)
                 if due == portable.ALL_DUE:
                     partitioner.deferred_bound = self._next_bound(partitioner.deferred_bound)
-                if due == portable.INPUT_ENDED or self._unsent_items > _ITEMS_MOST:
+                if due == portable.INPUT_ENDED or self._unsent_items > _MAX_ITEMS:
                     yield from ((reducer, self._handle(reducer)) for reducer in list(self._unsent))
             self.counts["reduced_values"] += partitioner.reduced
             succeeded = True
@@ -151,7 +151,7 @@ class ShuffleWriter:
 
     def _add_global(self, reducer: int, number: int) -> None:
         tag, data = handle.GLOBAL, self._classes.pickle(number)
-        if len(data) > _GLOBAL_INLINE_MOST and (stored := self.blob(reducer, data, blobs.BYTES)):
+        if len(data) > _MAX_GLOBAL_INLINE and (stored := self.blob(reducer, data, blobs.BYTES)):
             tag, data = handle.GLOBAL_AT, stored[0]
         self._add(reducer, tag, handle.NUMBER.pack(number) + data)
 
@@ -182,7 +182,7 @@ class ShuffleWriter:
         size, self._largest_batch = self._largest_batch, 0
         if size > 10 << 20:
             return bound * 2 // 3
-        return min(bound * 3 // 2 + 1, _DEFERRED_MOST) if 0 < size < 1 << 20 else bound
+        return min(bound * 3 // 2 + 1, _MAX_DEFERRED) if 0 < size < 1 << 20 else bound
 
     def _go_inline(self, error: Unavailable) -> None:
         self._reason, self._stores_blobs = self._reason or error.reason, False

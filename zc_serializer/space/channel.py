@@ -9,7 +9,7 @@ from typing import Any
 
 from zc_serializer import fallback
 from zc_serializer.fallback import Code
-from zc_serializer.space.executor_dirs import Home
+from zc_serializer.space.executor_dirs import ExecutorDirs
 from zc_serializer.space.route import NO_AGENT
 
 MESSAGE_BYTES = 1 << 16
@@ -31,8 +31,8 @@ class Unavailable(Exception):
 class Request:
     """Sent at once, so that the agent works on it until the answer is wanted."""
 
-    def __init__(self, home: Home, verb: str, **arguments: Any) -> None:
-        self._home = home
+    def __init__(self, dirs: ExecutorDirs, verb: str, **arguments: Any) -> None:
+        self._dirs = dirs
         self._message = json.dumps([verb, arguments]).encode()
         self._socket: socket.socket | None = None
         with suppress(OSError):
@@ -41,7 +41,7 @@ class Request:
     def answer(self, timeout: float) -> tuple[Any, int]:
         """The agent's answer, and the descriptor that came with it or -1.
 
-        If the agent dies first, the request goes to the one that the keeper starts next.
+        If the agent dies first, the request goes to the one that the supervisor starts next.
         """
         for _ in range(_TRIES):
             try:
@@ -85,7 +85,7 @@ class Request:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             connection.setblocking(False)  # a stuck agent's full backlog must not hold a task
-            with self._home.socket_address() as address:
+            with self._dirs.socket_address() as address:
                 connection.connect(address)
             connection.send(self._message, socket.MSG_NOSIGNAL)
         except OSError:

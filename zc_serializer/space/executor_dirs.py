@@ -10,7 +10,7 @@ import xxhash
 from zc_serializer.space.plan import Plan
 
 
-class Home:
+class ExecutorDirs:
     def __init__(self, plan: Plan) -> None:
         # Spark sets this to the executor's own blockmgr-<uuid> directories.
         spark_dirs = os.environ.get("SPARK_LOCAL_DIRS", "")

@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     one_host: bool = False
 
 
-class Charter(NamedTuple):
+class AgentConfig(NamedTuple):
     """What an agent needs. It has the secret, so it travels only in the daemon's environment."""
 
     plan: Plan
@@ -30,12 +30,12 @@ class Charter(NamedTuple):
     ports: tuple[int, ...]  # to try in turn
 
     def __repr__(self) -> str:
-        return f"Charter({self.plan})"
+        return f"AgentConfig({self.plan})"
 
     def encode(self) -> str:
         return json.dumps(self)
 
     @classmethod
-    def decode(cls, text: str) -> "Charter":
+    def decode(cls, text: str) -> "AgentConfig":
         plan, *rest = json.loads(text)
         return cls(Plan(*plan), *rest)

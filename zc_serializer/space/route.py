@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from _spark_plugin.settings import spell
+from _spark_plugin.settings import format_bytes
 from _spark_plugin.spark_conf import integer, may_be, text
 from zc_serializer import fallback
 from zc_serializer.fallback import Code
@@ -13,9 +13,9 @@ from zc_serializer.space.plan import Plan
 # Below this many bytes a second, what Spark's compression may save outweighs the copies it costs.
 SLOW_LINK = 150 << 20
 # Each pair of a map and a reducer costs a request, where Spark fetches many blocks in one.
-MOST_REDUCERS = 2000
+MAX_REDUCERS = 2000
 # A writer's staging is divided among the reducers, and images fill a small share too often.
-MOST_IMAGE_REDUCERS = 500
+MAX_IMAGE_REDUCERS = 500
 
 NO_AGENT = "This executor's agent does not answer; its log has the cause."
 NO_PORT = Code.PORT.because("This executor's agent found no free port; check spark.zc.port.")
@@ -113,9 +113,9 @@ def settled(plan: Plan, reducers: int = 1) -> Route | None:
 
 
 def _through_chunks(plan: Plan, reducers: int) -> Route:
-    if plan.route == "exchange" or reducers <= MOST_IMAGE_REDUCERS:
+    if plan.route == "exchange" or reducers <= MAX_IMAGE_REDUCERS:
         return Route(True, True, "")
-    reason = f"For over {MOST_IMAGE_REDUCERS} reducers, records are faster in the compact form."
+    reason = f"For over {MAX_IMAGE_REDUCERS} reducers, records are faster in the compact form."
     return Route(False, True, Code.FASTER.because(reason))
 
 
@@ -126,16 +126,16 @@ def choose(plan: Plan, view: View, reducers: int) -> Route:
         return _through_chunks(plan, reducers)
     if not view.verified or view.members < plan.executors:
         return inline(Code.STARTING.because("Not every executor's agent has been reached yet."))
-    if reducers > MOST_REDUCERS:
+    if reducers > MAX_REDUCERS:
         return inline(
             Code.FASTER.because(
-                f"Across hosts, Spark fetches faster for over {MOST_REDUCERS:,} reducers."
+                f"Across hosts, Spark fetches faster for over {MAX_REDUCERS:,} reducers."
             )
         )
     if 0 < view.speed < SLOW_LINK:
         return inline(
             Code.FASTER.because(
-                f"The link between executors carries less than {spell(SLOW_LINK)} a second."
+                f"The link between executors carries less than {format_bytes(SLOW_LINK)} a second."
             )
         )
     return Route(

@@ -121,8 +121,10 @@ class Server:
         handlers = {f"/zc/{name}": _unary(call) for name, call in calls.items()}
         pool = ThreadPoolExecutor(threads)
         handlers |= {f"/zc/{name}": _streaming(call, pool) for name, call in streams.items()}
-        gate = _Gate(token(secret, audience), handlers)
-        self._server = grpc.server(ThreadPoolExecutor(threads), [gate], options=_SERVER_OPTIONS)
+        authenticator = _Authenticator(token(secret, audience), handlers)
+        self._server = grpc.server(
+            ThreadPoolExecutor(threads), [authenticator], options=_SERVER_OPTIONS
+        )
 
     def start(self, host: str, ports: Iterable[int]) -> int:
         """The first of the ports that was free, or 0 if none was."""
@@ -137,7 +139,7 @@ class Server:
         self._server.stop(None).wait()
 
 
-class _Gate(grpc.GenericRpcHandler):  # type: ignore[misc]
+class _Authenticator(grpc.GenericRpcHandler):  # type: ignore[misc]
     """Looks at the headers alone, so a stranger's body is neither awaited nor parsed."""
 
     def __init__(self, expected: str, handlers: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from pyspark.serializers import CloudPickleSerializer
 from _spark_plugin import settings, shuffle, worker_start
 from _spark_plugin.settings import SettingError, Settings
 from _spark_plugin.shuffle import rdd_module
-from _spark_plugin.version import lend_python
+from _spark_plugin.version import use_drivers_python
 from zc_serializer.fallback import Code
 from zc_serializer.shuffle import counters
 from zc_serializer.shuffle.counters import Stats
@@ -133,7 +133,7 @@ def _switch_on(sc: Any) -> None:
     space = ExchangeSpace(conf, collect_garbage, executor_hosts)
     sc.environment.update(space.environment)
     worker_start.request(Settings.read(conf), sc.environment)
-    lend_python(sc)
+    use_drivers_python(sc)
     sc._zc_application = _Application(space, sc.accumulator(Counter(), counters.Sum(True)))
 
 

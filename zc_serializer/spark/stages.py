@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from pyspark import TaskContext, cloudpickle
 from pyspark.serializers import CloudPickleSerializer, NoOpSerializer, Serializer, pack_long
 
-from _spark_plugin.version import guarded
+from _spark_plugin.version import with_version_check
 from zc_serializer.shuffle.reader import ShuffleReader
 from zc_serializer.shuffle.writer import ShuffleWriter
 from zc_serializer.space.plan import Plan
@@ -30,7 +30,7 @@ class MapSide:
     is_portable_hash: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return guarded(MapSide, *vars(self).values())
+        return with_version_check(MapSide, *vars(self).values())
 
     def __call__(self, index: int, records: Iterable[Any]) -> Iterator[bytes]:
         task = TaskContext.get()
@@ -53,7 +53,7 @@ class ReduceSide(Serializer):
         self.plan, self.counts = plan, counts
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return guarded(ReduceSide, self.plan, self.counts)
+        return with_version_check(ReduceSide, self.plan, self.counts)
 
     def load_stream(self, stream: Any) -> Iterator[Any]:
         reader = ShuffleReader(ChunkReader(self.plan, self._fail_task), self.counts.add)

@@ -164,5 +164,5 @@ def test_sorts_have_stocks_bounds_with_one_pass_or_two(monkeypatch):
         wanted = large_sort(sc)
     with application(OPERATORS) as sc:
         assert large_sort(sc) == wanted
-        monkeypatch.setattr(rdd, "MOST_CANDIDATES", 0)
+        monkeypatch.setattr(rdd, "MAX_CANDIDATES", 0)
         assert large_sort(sc) == wanted

@@ -68,7 +68,7 @@ def test_a_hot_group_is_on_disk_and_leaves_as_a_list():
     wanted = [value for key, value in records if key == "hot"]
     with forcing() as task:
         group = dict(grouped(COGROUP, records, []))["hot"][0].data
-    assert task.tally.freeze().counters["groups on disk"] == 1
+    assert task.counters.freeze().counters["groups on disk"] == 1
     assert isinstance(group, StoredValues) and len(group) == len(wanted)
     assert list(zip(group, group, strict=True)) == list(zip(wanted, wanted, strict=True))
     assert pickle.loads(pickle.dumps(group)) == copy.deepcopy(group) == wanted
@@ -80,7 +80,7 @@ def test_a_join_of_two_hot_sides():
     with forcing() as task:
         result = list(grouped(grouping.Grouping("join", 2, True, (False, False)), left, right))
     assert result == [(0, (v, w)) for _, v in left for _, w in right]
-    assert task.tally.freeze().counters["groups on disk"] == 1
+    assert task.counters.freeze().counters["groups on disk"] == 1
 
 
 def test_pressure_that_never_lets_up_splits_buckets_down_to_one_hash(monkeypatch):
@@ -89,7 +89,7 @@ def test_pressure_that_never_lets_up_splits_buckets_down_to_one_hash(monkeypatch
     with forcing() as task:
         result = as_rows(grouped(COGROUP, records, records[::7]))
     assert result == expected_rows(records, records[::7])
-    assert task.tally.freeze().counters["splits"]
+    assert task.counters.freeze().counters["splits"]
 
 
 @pytest.mark.parametrize(("keys", "streams"), [(100, False), (10**9, True)])
@@ -99,7 +99,7 @@ def test_values_are_grouped_before_the_shuffle_only_if_keys_repeat(keys, streams
         early = list(run(grouping.group_early, COGROUP, 0, records))
         assert as_rows(run(grouping.group, COGROUP, early)) == expected_rows(records, [])
     assert len(early) == min(keys, len(records))
-    assert ("map tasks that streamed" in task.tally.freeze().counters) == streams
+    assert ("map tasks that streamed" in task.counters.freeze().counters) == streams
 
 
 @given(st.lists(st.integers(0, 3000), min_size=1, max_size=4), st.sampled_from([1.0, 40.0]))

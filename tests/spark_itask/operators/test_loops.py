@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_itask.kernel import operators, portable_operators
+from spark_itask import kernel
+from spark_itask.kernel import portable_operators
 
 pytestmark = pytest.mark.parametrize(
-    "impl", [operators, portable_operators], ids=["chosen", "portable"]
+    "impl", [kernel, portable_operators], ids=["chosen", "portable"]
 )
 
 Point = namedtuple("Point", "x y")

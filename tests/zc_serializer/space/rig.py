@@ -13,9 +13,9 @@ import xxhash
 from tests.waiting import eventually
 from zc_serializer.space.channel import Request
 from zc_serializer.space.driver.exchange_space import ExchangeSpace
-from zc_serializer.space.executor_dirs import Home
-from zc_serializer.space.launch import start_keeper
-from zc_serializer.space.plan import VARIABLE, Charter
+from zc_serializer.space.executor_dirs import ExecutorDirs
+from zc_serializer.space.launch import start_supervisor
+from zc_serializer.space.plan import VARIABLE, AgentConfig
 from zc_serializer.space.worker.reader import ChunkReader
 from zc_serializer.space.worker.writer import ChunkWriter
 
@@ -51,10 +51,10 @@ class Executor:
             [sys.executable, "-ISc", "input()", "org.apache.spark.X", "--hostname", "127.0.0.1"],
             stdin=subprocess.PIPE,
         )
-        self.charter = Charter.decode(space.environment[VARIABLE])
+        self.config = AgentConfig.decode(space.environment[VARIABLE])
         with self.inside():
-            self.home = Home(space.plan)
-            self.keeper = psutil.Process(start_keeper(self.charter.encode(), self.jvm.pid))
+            self.dirs = ExecutorDirs(space.plan)
+            self.supervisor = psutil.Process(start_supervisor(self.config.encode(), self.jvm.pid))
 
     def inside(self):
         """Within this, the test's process is one of this executor's workers."""
@@ -69,7 +69,7 @@ class Executor:
             return ChunkReader(self.space.plan)
 
     def ask(self, verb, **arguments):
-        return Request(self.home, verb, **arguments).answer(20)[0]
+        return Request(self.dirs, verb, **arguments).answer(20)[0]
 
     def commit(self, attempt):
         """Writes a map's index, as Spark does when the task ends. Returns its path."""
@@ -86,10 +86,10 @@ class Executor:
         return writer.table(), extents, self.commit(attempt)
 
     def files(self, pattern="*.chunk"):
-        return sorted(path for root in self.home.chunk_dirs for path in Path(root).glob(pattern))
+        return sorted(path for root in self.dirs.chunk_dirs for path in Path(root).glob(pattern))
 
     def agent(self):
-        return eventually(lambda: [p for p in self.keeper.children() if not ended(p)])[0]
+        return eventually(lambda: [p for p in self.supervisor.children() if not ended(p)])[0]
 
     def kill(self):
         self.jvm.kill()
@@ -98,8 +98,8 @@ class Executor:
     def close(self):
         self.kill()
         with suppress(psutil.NoSuchProcess):
-            self.keeper.terminate()
-            self.keeper.wait(20)
+            self.supervisor.terminate()
+            self.supervisor.wait(20)
 
 
 @contextmanager

@@ -63,9 +63,9 @@ def blocks_a_record(sc):
 
 
 class Job:
-    def __init__(self, sc, gate, phase):
-        self.sc, self.gate, self.phase = sc, Path(gate), phase
-        arrived, go = f"{gate}/arrived", f"{gate}/go"
+    def __init__(self, sc, signals, phase):
+        self.sc, self.signals, self.phase = sc, Path(signals), phase
+        arrived, go = f"{signals}/arrived", f"{signals}/go"
 
         def pause(pairs):
             for i, pair in enumerate(pairs):
@@ -93,10 +93,10 @@ class Job:
         with ThreadPoolExecutor(1) as pool:
             result = pool.submit(self.digests.collect)
             try:
-                eventually(lambda: (self.gate / "arrived").is_symlink() or result.done(), 60)
-                fault(psutil.Process(int(os.readlink(self.gate / "arrived"))))
+                eventually(lambda: (self.signals / "arrived").is_symlink() or result.done(), 60)
+                fault(psutil.Process(int(os.readlink(self.signals / "arrived"))))
             finally:
-                (self.gate / "go").touch()
+                (self.signals / "go").touch()
             try:
                 return result.result(120)
             except TimeoutError:
@@ -119,7 +119,7 @@ def executor_of(worker):
 
 
 def kill_agents():
-    both = started("space.keeper")
+    both = started("space.supervisor")
     agents = [process for process in both if process.parent() in both]
     assert agents
     for agent in agents:
@@ -175,11 +175,11 @@ def recovered(sc):
     return eventually(lambda: not any(report["problem"] for report in reports(sc)), 60)
 
 
-def survive(sc, gate, fault, phase):
+def survive(sc, signals, fault, phase):
     """The job's answer, having checked that chunks were in use and that the fault was felt."""
     eventually(lambda: zc_serializer.spark.driver.plan(sc).executors == 2, 60)
     recovered(sc)
-    job, before = Job(sc, gate, phase), zc_serializer.stats(sc).exchange_records
+    job, before = Job(sc, signals, phase), zc_serializer.stats(sc).exchange_records
     if fault == "job_cancelled" and phase != "between":
         with pytest.raises(Exception, match="cancel"):
             job.run(partial(FAULTS[fault], sc))

@@ -19,7 +19,7 @@ from tests.zc_serializer.space import strike
 from tests.zc_serializer.space.rig import ended
 from tests.zc_serializer.space.strike import PHASES, Job, started
 from zc_serializer.space import route
-from zc_serializer.space.plan import VARIABLE, Charter
+from zc_serializer.space.plan import VARIABLE, AgentConfig
 
 pytestmark = pytest.mark.spark
 MASTER = "local-cluster[2,1,1024]"
@@ -66,7 +66,7 @@ class TestExecutorsThatFetch:
         assert strike.blocks_a_record(sc) <= 0.2
 
     def test_the_secret_is_not_in_sparks_settings(self, sc):
-        secret = Charter.decode(sc.environment[VARIABLE]).secret
+        secret = AgentConfig.decode(sc.environment[VARIABLE]).secret
         shown = sc._jsc.sc().getConf().toDebugString(), [p.cmdline() for p in started("")]
         assert secret not in repr(shown)
         assert secret not in sc.parallelize([0], 1).map(lambda _: repr(os.environ)).first()

@@ -1,4 +1,4 @@
-"""Writer, reader, agent and keeper together, as on local[N]."""
+"""Writer, reader, agent and supervisor together, as on local[N]."""
 
 import mmap
 import os
@@ -19,8 +19,8 @@ from zc_serializer.space import route
 from zc_serializer.space.channel import Request, Unavailable
 from zc_serializer.space.driver.metadata import Metadata
 from zc_serializer.space.driver.metadata_server import serve
-from zc_serializer.space.launch import start_keeper
-from zc_serializer.space.plan import VARIABLE, Charter
+from zc_serializer.space.launch import start_supervisor
+from zc_serializer.space.plan import VARIABLE, AgentConfig
 from zc_serializer.space.worker.diagnosis import diagnose
 from zc_serializer.space.worker.reader import ChunkLost
 from zc_serializer.space.worker.writer import RANGE_SIZE, RANGE_START
@@ -114,7 +114,7 @@ def test_a_request_waits_for_room_in_the_agents_backlog(executor):
     executor.ask("view")
     (agent := executor.agent()).suspend()
     eventually(lambda: agent.status() == psutil.STATUS_STOPPED)
-    while (request := Request(executor.home, "finish", lengths=[]))._socket:
+    while (request := Request(executor.dirs, "finish", lengths=[]))._socket:
         request.close()
     threading.Timer(0.2, agent.resume).start()
     assert request.answer(20) == (None, -1)
@@ -123,18 +123,18 @@ def test_a_request_waits_for_room_in_the_agents_backlog(executor):
 def test_keeper_killed(executor):
     table, (extent,), _ = executor.run_map(1, b"old")
     successor = executor.agent()
-    executor.keeper.kill()
+    executor.supervisor.kill()
     eventually(successor.children)
     executor.run_map(2, b"new")
     assert get(executor.reader(), table, extent) == b"old"
     executor.kill()
     eventually(lambda: ended(successor))
-    assert not os.path.exists(executor.home.path)
+    assert not os.path.exists(executor.dirs.path)
 
 
 def test_an_executor_elects_one_keeper(executor):
     with executor.inside():
-        assert start_keeper(executor.charter.encode(), executor.jvm.pid) is None
+        assert start_supervisor(executor.config.encode(), executor.jvm.pid) is None
 
 
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 5)])
@@ -164,9 +164,9 @@ def test_a_used_up_exchange_space_refuses_until_a_shuffle_is_dropped(tmp_path):
     with rig(tmp_path, executors=0) as (space,):
         space._server.kill()
         space._server.wait()
-        charter = Charter.decode(space.environment[VARIABLE])
-        server = serve(Metadata(lambda *_: None, chunks=1), charter.secret)
-        assert server.start("127.0.0.1", [int(charter.server.rpartition(":")[2])])
+        config = AgentConfig.decode(space.environment[VARIABLE])
+        server = serve(Metadata(lambda *_: None, chunks=1), config.secret)
+        assert server.start("127.0.0.1", [int(config.server.rpartition(":")[2])])
         with closing(Executor(space, tmp_path / "blockmgr")) as executor:
             _, _, index = executor.run_map(1, b"x")
             with pytest.raises(Unavailable, match="used up"):
@@ -196,7 +196,7 @@ def test_chunks_spread_over_directories_and_are_private(tmp_path):
         table, extents, _ = executor.run_map(1, b"a" * MB, b"b" * MB)
         assert [get(executor.reader(), table, extent)[:1] for extent in extents] == [b"a", b"b"]
         assert len({path.parent for path in executor.files()}) == 2
-        for path in [executor.home.path, *executor.home.chunk_dirs, *executor.files()]:
+        for path in [executor.dirs.path, *executor.dirs.chunk_dirs, *executor.files()]:
             assert stat.S_IMODE(os.stat(path).st_mode) & 0o077 == 0
 
 
@@ -204,13 +204,13 @@ def test_chunks_spread_over_directories_and_are_private(tmp_path):
 def test_nothing_is_left(tmp_path, end):
     with rig(tmp_path, {"spark.zc.dir": f"{tmp_path}/chunks"}) as (space, executor):
         executor.run_map(1, b"x")
-        processes = [executor.keeper, executor.agent()]
+        processes = [executor.supervisor, executor.agent()]
         if end == "stop":
             processes.append(psutil.Process(space._server.pid))
             space.stop()
         else:
             executor.kill()
-            eventually(lambda: ended(executor.keeper))
+            eventually(lambda: ended(executor.supervisor))
         assert all(map(ended, processes))
         assert not list(tmp_path.rglob("zc-*"))
 

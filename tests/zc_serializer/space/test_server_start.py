@@ -47,7 +47,7 @@ def test_an_agent_cannot_take_a_slow_servers_port(tmp_path, server_runs_first, t
     server_runs_first("time.sleep(1)")
     conf = {**APART, "spark.zc.port": taken, "spark.zc.driver.port": taken}
     with rig(tmp_path, conf) as (_, executor):
-        assert executor.ask("describe")["address"] != executor.charter.server
+        assert executor.ask("describe")["address"] != executor.config.server
         table, (extent,), _ = executor.run_map(1, b"x")
         assert get(executor.reader(), table, extent) == b"x"
 

@@ -10,7 +10,7 @@ import pytest
 from zc_serializer.space import chunk_file, map_outputs
 from zc_serializer.space.agent.store import COMMIT_SECONDS, FULL, SPARE_SECONDS, Store
 from zc_serializer.space.channel import Unavailable
-from zc_serializer.space.executor_dirs import Home
+from zc_serializer.space.executor_dirs import ExecutorDirs
 from zc_serializer.space.plan import Plan
 from zc_serializer.space.table import Chunk
 
@@ -22,9 +22,9 @@ def world(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
     world = SimpleNamespace(now=0, free=1 << 40, released=[], crowded=[], root=tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: world)
-    home = Home(Plan("test", "auto", "", (), True, 3))
+    dirs = ExecutorDirs(Plan("test", "auto", "", (), True, 3))
     world.restart = lambda: Store(
-        home, 256 * MB, world.released.extend, lambda: world.crowded.append(1), lambda: world.now
+        dirs, 256 * MB, world.released.extend, lambda: world.crowded.append(1), lambda: world.now
     )
     world.store = world.restart()
     return world

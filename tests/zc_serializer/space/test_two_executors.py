@@ -117,8 +117,8 @@ def test_the_server_knows_who_holds_copies(pair):
     owner, other = pair
     table, (extent,), _ = owner.run_map(1, b"x")
     get(other.reader(), table, extent)
-    server = rpc.Client(owner.charter.server, owner.charter.secret, rpc.METADATA)
-    asking = {"member": owner.home.member, "chunks": [Table.decode(table).chunks[0][1:]]}
+    server = rpc.Client(owner.config.server, owner.config.secret, rpc.METADATA)
+    asking = {"member": owner.dirs.member, "chunks": [Table.decode(table).chunks[0][1:]]}
     eventually(lambda: server.call("get_remote", 5, **asking)["holders"] == [2])
 
 
@@ -166,7 +166,7 @@ def test_a_busy_server_is_waited_for_and_still_answers_probes():
 def test_a_silent_owner_is_given_up_long_before_a_busy_one(served, tmp_path):
     owner, _, table, _, _ = served
     decoded, agent = Table.decode(table), owner.agent()
-    peer, ranges = Peer(decoded.owner, owner.charter.secret, 0.5), [(decoded.chunks[0], 0, 1)]
+    peer, ranges = Peer(decoded.owner, owner.config.secret, 0.5), [(decoded.chunks[0], 0, 1)]
     with (tmp_path / "copy").open("wb") as copy:
         peer.read(ranges, copy.fileno(), 60)
         agent.suspend()
@@ -183,7 +183,7 @@ def test_a_silent_owner_is_given_up_long_before_a_busy_one(served, tmp_path):
 def test_an_owner_that_comes_back_on_another_port_is_found(pair):
     owner, other = pair
     table, (extent,), _ = owner.run_map(1, b"moved")
-    Path(owner.home.path, "port").unlink()
+    Path(owner.dirs.path, "port").unlink()
     owner.agent().kill()
     assert get(other.reader(), table, extent) == b"moved"
 
@@ -210,7 +210,7 @@ def test_executor_killed_between_the_stages(pair):
     owner, other = pair
     table, (extent,), index = owner.run_map(1, b"x")
     owner.kill()
-    eventually(lambda: ended(owner.keeper))
+    eventually(lambda: ended(owner.supervisor))
     assert not index.exists()
     with pytest.raises(ChunkLost, match="does not answer"):
         other.reader().open(table, extent)
@@ -238,7 +238,7 @@ def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
         warnings.simplefilter("always", PluginWarning)
         # What a firewall does: the owner is alive and beats, but its address leads nowhere.
         port = silent.getsockname()[1]
-        server = rpc.Client(owner.charter.server, owner.charter.secret, rpc.METADATA)
+        server = rpc.Client(owner.config.server, owner.config.secret, rpc.METADATA)
         beat = {"member": 7, "host": "127.0.0.1", "port": port, "process": 1}
         eventually(lambda: server.call("register", 5, **beat)["blocked"])
         eventually(lambda: not (writer := other.writer(2)).blobs and writer.reason == BLOCKED)
@@ -247,7 +247,7 @@ def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
             report = diagnose(other.space.plan)
         assert report["problem"] == BLOCKED and report["unreachable"] == [f"127.0.0.1:{port}"]
         assert len(w) == 1 and f"port {port}" in str(w[0].message)
-        assert server.call("release", 5, member=7, lost=[owner.home.member, 1])
+        assert server.call("release", 5, member=7, lost=[owner.dirs.member, 1])
         eventually(lambda: not index.exists())
     eventually(lambda: other.writer(2).blobs)  # a dead member blocks nothing
 
@@ -255,7 +255,7 @@ def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
 def test_an_executor_that_joins_from_another_host_ends_images_before_it_is_probed(tmp_path):
     with rig(tmp_path, CLUSTER, 1, ["a"]) as (_, executor):
         eventually(lambda: not executor.writer(1).reason)
-        server = rpc.Client(executor.charter.server, executor.charter.secret, rpc.METADATA)
+        server = rpc.Client(executor.config.server, executor.config.secret, rpc.METADATA)
         with socket.create_server(("127.0.0.1", 0)) as silent:
             port = silent.getsockname()[1]
             server.call("register", 5, member=7, host="localhost", port=port, process=1)
@@ -276,7 +276,7 @@ def test_ports_can_be_set_and_two_applications_never_meet(tmp_path):
         conf = {**APART, "spark.zc.port": str(first), "spark.zc.driver.port": str(first)}
         with rig(tmp_path, conf) as (_, one), rig(tmp_path, conf) as (_, two):
             table, (extent,), index = one.run_map(1, b"private")
-            addresses = [e.charter.server for e in (one, two)]
+            addresses = [e.config.server for e in (one, two)]
             addresses += [e.ask("describe")["address"] for e in (one, two)]
             ports = {int(address.rpartition(":")[2]) for address in addresses}
             assert len(ports) == 4 and all(first < port <= first + 16 for port in ports)
@@ -290,9 +290,9 @@ def test_ports_can_be_set_and_two_applications_never_meet(tmp_path):
 
 def test_the_secret_is_on_no_command_line_and_not_in_the_plan(served):
     owner = served[0]
-    processes = [owner.keeper, owner.agent(), psutil.Process(owner.space._server.pid)]
-    shown = [process.cmdline() for process in processes], owner.space.plan, owner.charter
-    assert owner.charter.secret not in repr(shown)
+    processes = [owner.supervisor, owner.agent(), psutil.Process(owner.space._server.pid)]
+    shown = [process.cmdline() for process in processes], owner.space.plan, owner.config
+    assert owner.config.secret not in repr(shown)
 
 
 def _range(chunk=None, offset=0, length=1):
@@ -317,7 +317,7 @@ def _range(chunk=None, offset=0, length=1):
 def test_a_bad_request_is_refused_and_the_agent_goes_on(served, secret, body, code):
     owner, other, table, extents, payloads = served
     agent, decoded = owner.agent(), Table.decode(table)
-    token = rpc.token(secret or owner.charter.secret, str(decoded.owner.member))
+    token = rpc.token(secret or owner.config.secret, str(decoded.owner.member))
     headers = () if secret is None else [("zc-token", token)]
     address = f"127.0.0.1:{decoded.owner.port}"
     with (
@@ -332,4 +332,4 @@ def test_a_bad_request_is_refused_and_the_agent_goes_on(served, secret, body, co
 @pytest.mark.parametrize("method", ["register", "acquire", "get_remote", "release"])
 def test_the_metadata_server_wants_the_secret(served, method):
     with pytest.raises(rpc.Unreachable, match="secret"):
-        rpc.Client(served[0].charter.server, "wrong", rpc.METADATA).call(method, 10, member=1)
+        rpc.Client(served[0].config.server, "wrong", rpc.METADATA).call(method, 10, member=1)

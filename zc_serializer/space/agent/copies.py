@@ -13,7 +13,7 @@ from zc_serializer.space import chunk_file
 from zc_serializer.space.channel import GROUP_BYTES
 from zc_serializer.space.table import Chunk
 
-MOST_FILES = 256
+MAX_FILES = 256
 IDLE_SECONDS = 5
 
 
@@ -56,7 +56,7 @@ class Copies:
             raise
         with self._lock:
             self._copies.append(_Copy(file, chunks, time.monotonic()))
-            if len(self._copies) > MOST_FILES:
+            if len(self._copies) > MAX_FILES:
                 self._copies.pop(0).file.close()
         return fd
 

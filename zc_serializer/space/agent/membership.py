@@ -13,8 +13,8 @@ from zc_serializer.space import map_outputs, route, rpc
 from zc_serializer.space.agent.peers import Peers
 from zc_serializer.space.agent.transport import PROBE_SECONDS
 from zc_serializer.space.channel import Unavailable
-from zc_serializer.space.executor_dirs import Home
-from zc_serializer.space.plan import Charter
+from zc_serializer.space.executor_dirs import ExecutorDirs
+from zc_serializer.space.plan import AgentConfig
 from zc_serializer.space.table import Chunk, Owner
 
 BLOCKED = Code.PORT.because(
@@ -25,9 +25,9 @@ _BATCH = 5000
 
 
 class Membership:
-    def __init__(self, charter: Charter, home: Home, keeper: int) -> None:
-        self._home, self._keeper = home, keeper
-        self._client = rpc.Client(charter.server, charter.secret, rpc.METADATA)
+    def __init__(self, config: AgentConfig, dirs: ExecutorDirs, supervisor: int) -> None:
+        self._dirs, self._supervisor = dirs, supervisor
+        self._client = rpc.Client(config.server, config.secret, rpc.METADATA)
         self._wake, self._joined = threading.Event(), threading.Event()
         self._news: dict[str, Any] = {}  # empty while the server does not answer
         self._released: deque[Chunk] = deque()
@@ -35,7 +35,7 @@ class Membership:
         self._reached: list[int] = []
         self._discarded: list[int] = []
         self._crowded = False
-        self.peers = Peers(charter, self._find)
+        self.peers = Peers(config, self._find)
 
     def view(self) -> route.View:
         self._joined.wait()
@@ -104,7 +104,7 @@ class Membership:
             host=owner.host,
             port=owner.port,
             process=os.getpid(),
-            keeper=self._keeper,
+            supervisor=self._supervisor,
             reached=self._reached,
             unreachable=list(self.peers.unreachable),
             discarded=self._discarded,
@@ -114,7 +114,7 @@ class Membership:
         self.peers.forget(news["gone"])
         if news["discard"]:
             with suppress(OSError):
-                map_outputs.discard(self._home.local_dirs, set(news["discard"]))
+                map_outputs.discard(self._dirs.local_dirs, set(news["discard"]))
                 self._discarded = news["discard"]
 
     def _report(self, copied: set[Chunk]) -> None:
@@ -137,5 +137,5 @@ class Membership:
         return None
 
     def _call(self, method: str, wait: bool = False, **arguments: Any) -> Any:
-        member = self._home.member
+        member = self._dirs.member
         return self._client.call(method, _SERVER_SECONDS, wait, member=member, **arguments)

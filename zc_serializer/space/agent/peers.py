@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from zc_serializer.space.agent.transport import PROBE_SECONDS, Neighbour, Peer
 from zc_serializer.space.channel import Unavailable
-from zc_serializer.space.plan import Charter
+from zc_serializer.space.plan import AgentConfig
 from zc_serializer.space.rpc import Unreachable, target
 from zc_serializer.space.table import Owner
 
@@ -19,9 +19,9 @@ T = TypeVar("T")
 class Peers:
     """`find(member)` asks where a member listens now. Threads may race here: all find the same."""
 
-    def __init__(self, charter: Charter, find: Callable[[int], Owner | None]) -> None:
-        self._secret, self._find = charter.secret, find
-        self._patience, self._share = charter.plan.patience, charter.plan.share
+    def __init__(self, config: AgentConfig, find: Callable[[int], Owner | None]) -> None:
+        self._secret, self._find = config.secret, find
+        self._patience, self._share = config.plan.patience, config.plan.share
         self._peers: dict[int, Peer] = {}
         self._probed: dict[int, int] = {}  # the process that answered for each member
         self._next_sample, self._sample_pause = 0.0, 0.25

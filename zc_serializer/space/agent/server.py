@@ -19,8 +19,8 @@ from zc_serializer.space.agent.membership import Membership
 from zc_serializer.space.agent.store import Store
 from zc_serializer.space.agent.transport import Ranges, Service
 from zc_serializer.space.channel import MESSAGE_BYTES, QUEUE_SECONDS, Unavailable
-from zc_serializer.space.executor_dirs import Home
-from zc_serializer.space.plan import Charter
+from zc_serializer.space.executor_dirs import ExecutorDirs
+from zc_serializer.space.plan import AgentConfig
 from zc_serializer.space.rpc import target
 from zc_serializer.space.table import Chunk, Owner
 
@@ -30,19 +30,21 @@ Answer = tuple[Any, int]  # for the worker: a value, and a descriptor to hand ov
 class Agent:
     """`jvm` is the executor's command line, which has the addresses that Spark uses."""
 
-    def __init__(self, charter: Charter, home: Home, jvm: Sequence[str], keeper: int) -> None:
-        self._charter, self._home = charter, home
-        for directory in home.chunk_dirs:
+    def __init__(
+        self, config: AgentConfig, dirs: ExecutorDirs, jvm: Sequence[str], supervisor: int
+    ) -> None:
+        self._config, self._dirs = config, dirs
+        for directory in dirs.chunk_dirs:
             with suppress(OSError):  # a lease tries again, and gives the reason
-                home.make_chunk_dir(directory)
-        self._membership = membership = Membership(charter, home, keeper)
+                dirs.make_chunk_dir(directory)
+        self._membership = membership = Membership(config, dirs, supervisor)
         self._peers = membership.peers
         self._store = Store(
-            home, charter.chunk_size, membership.release, membership.ask_for_collection
+            dirs, config.chunk_size, membership.release, membership.ask_for_collection
         )
-        self._copies = Copies(home.chunk_dirs)
+        self._copies = Copies(dirs.chunk_dirs)
         self._finished = threading.Event()
-        self._owner = Owner(home.member, "", 0) if charter.plan.local else self._listen(jvm)
+        self._owner = Owner(dirs.member, "", 0) if config.plan.local else self._listen(jvm)
 
     def serve(self, listener: socket.socket) -> None:
         _vital(lambda: self._membership.beat_forever(self._owner, self._copies.held))
@@ -55,14 +57,14 @@ class Agent:
         options = dict(pairwise(jvm))
         host = options["--hostname"]
         # Handles name the port, so a restarted agent tries its predecessor's first.
-        record, ports = Path(self._home.path, "port"), list(self._charter.ports)
+        record, ports = Path(self._dirs.path, "port"), list(self._config.ports)
         with suppress(OSError, ValueError):
             ports.insert(0, int(record.read_text()))
-        self._server = Service(self._home, self._greeted).server(self._charter.secret)
+        self._server = Service(self._dirs, self._greeted).server(self._config.secret)
         if port := self._server.start(options.get("--bind-address", host), ports):
             with suppress(OSError):
                 record.write_text(str(port))
-        return Owner(self._home.member, host, port)
+        return Owner(self._dirs.member, host, port)
 
     def _greeted(self) -> None:
         if not self._peers.neighbours:  # a second member has come: do not wait a beat to meet it
@@ -116,7 +118,7 @@ class Agent:
         except Unavailable:
             self._membership.release([chunk])
             raise
-        return (self._owner, chunk, capacity, self._charter.chunk_size), fd
+        return (self._owner, chunk, capacity, self._config.chunk_size), fd
 
     def on_finish(self, lengths: Sequence[tuple[Sequence[int], int]]) -> Answer:
         self._finished.set()

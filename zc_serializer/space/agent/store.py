@@ -15,7 +15,7 @@ import psutil
 from zc_serializer.fallback import Code
 from zc_serializer.space import chunk_file, map_outputs
 from zc_serializer.space.channel import Unavailable
-from zc_serializer.space.executor_dirs import Home
+from zc_serializer.space.executor_dirs import ExecutorDirs
 from zc_serializer.space.table import Chunk
 
 COMMIT_SECONDS = 600  # for the JVM to write a finished map's index; cancelled maps never do
@@ -45,20 +45,20 @@ class Store:
 
     def __init__(
         self,
-        home: Home,
+        dirs: ExecutorDirs,
         chunk_size: int,
         released: Callable[[Collection[Chunk]], None],
         crowded: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._home, self._chunk_size, self._clock = home, chunk_size, clock
+        self._dirs, self._chunk_size, self._clock = dirs, chunk_size, clock
         self._released, self._crowded = released, crowded
         self._lock = threading.RLock()
         self._attempts: dict[int, _Attempt] = {}
         self._spares: list[_File] = []
         self._crowded_at = CROWDED_BYTES
         self._next_sweep = 0.0
-        for directory in home.chunk_dirs:
+        for directory in dirs.chunk_dirs:
             for name in glob("*.*", root_dir=directory):
                 with suppress(OSError, ValueError):
                     path = os.path.join(directory, name)
@@ -110,7 +110,7 @@ class Store:
         with self._lock:
             start = self._clock()
             with suppress(OSError):  # without a whole listing, nothing is known to have ended
-                committed = map_outputs.committed(self._home.local_dirs) if self._attempts else ()
+                committed = map_outputs.committed(self._dirs.local_dirs) if self._attempts else ()
                 for number, attempt in list(self._attempts.items()):
                     if number in committed:
                         attempt.committed = True
@@ -141,11 +141,11 @@ class Store:
     def _roomiest(self, least: int, turn: int) -> tuple[str, int]:
         """Chunks leave Spark at least half of what would be free without them. Disks take turns."""
         rooms, failure = {}, OSError()
-        directories = self._home.chunk_dirs
+        directories = self._dirs.chunk_dirs
         turn %= len(directories)
         for directory in directories[turn:] + directories[:turn]:
             try:
-                self._home.make_chunk_dir(directory)
+                self._dirs.make_chunk_dir(directory)
                 spare = sum(file.size for file in self._spares if file.path.startswith(directory))
                 free = shutil.disk_usage(directory).free + spare
             except OSError as error:
@@ -207,13 +207,13 @@ class Store:
         """Takes out the spares that are old, or that memory or the disk has better use for."""
         if not self._spares:
             return []
-        allowance = psutil.virtual_memory().available // 4
+        left = psutil.virtual_memory().available // 4
         with suppress(OSError):
-            allowance = min(allowance, shutil.disk_usage(self._spares[0].path).free // 4)
+            left = min(left, shutil.disk_usage(self._spares[0].path).free // 4)
         spares, self._spares, surplus = self._spares, [], []
         for file in sorted(spares, key=lambda file: -file.size):
-            if file.size <= allowance and self._clock() - file.since < SPARE_SECONDS:
-                allowance -= file.size
+            if file.size <= left and self._clock() - file.since < SPARE_SECONDS:
+                left -= file.size
                 self._spares.append(file)
             else:
                 surplus.append(file)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from zc_serializer.space import chunk_file, map_outputs, rpc
 from zc_serializer.space.channel import GROUP_EXTENTS, SLOWEST_LINK, Unavailable
-from zc_serializer.space.executor_dirs import Home, is_private
+from zc_serializer.space.executor_dirs import ExecutorDirs, is_private
 from zc_serializer.space.table import Chunk, Owner, places
 
 MESSAGE_BYTES = 1 << 19
@@ -27,20 +27,20 @@ def _machine() -> str:
 class Service:
     """What an agent answers to the others. `greeted` is called when one introduces itself."""
 
-    def __init__(self, home: Home, greeted: Callable[[], None]) -> None:
-        self._home, self._greeted = home, greeted
+    def __init__(self, dirs: ExecutorDirs, greeted: Callable[[], None]) -> None:
+        self._dirs, self._greeted = dirs, greeted
 
     def server(self, secret: str) -> rpc.Server:
         calls: dict[str, Callable[..., Any]] = {"hello": self.hello, "discard": self.discard}
         streams: dict[str, Callable[..., Any]] = {"read": self.read, "sample": self.sample}
-        return rpc.Server(secret, str(self._home.member), calls, streams, threads=32)
+        return rpc.Server(secret, str(self._dirs.member), calls, streams, threads=32)
 
     def hello(self) -> list[Any]:
         self._greeted()
-        return [_machine(), self._home.path, self._home.chunk_dirs, self._home.local_dirs]
+        return [_machine(), self._dirs.path, self._dirs.chunk_dirs, self._dirs.local_dirs]
 
     def discard(self, attempt: int) -> None:
-        map_outputs.discard(self._home.local_dirs, {attempt})
+        map_outputs.discard(self._dirs.local_dirs, {attempt})
 
     def sample(self) -> Iterator[bytes]:
         yield b""  # the clock starts when this arrives
@@ -57,7 +57,7 @@ class Service:
                 if not all(type(n) is int and n >= 0 for n in (*numbers, offset, length)):
                     raise ValueError("a range is made of whole numbers")
                 if (chunk := Chunk(*numbers)) not in files:
-                    files[chunk] = chunk_file.open_shared(self._home.chunk_dirs, chunk)
+                    files[chunk] = chunk_file.open_shared(self._dirs.chunk_dirs, chunk)
                     stack.callback(os.close, files[chunk])
                 if length and offset + length > os.fstat(files[chunk]).st_size:
                     raise Unavailable("the range ends past the end of the chunk")
@@ -101,9 +101,9 @@ class Peer:
         self._client = rpc.Client(address, secret, str(owner.member), silence)
 
     def hello(self, timeout: float, share: bool) -> Neighbour:
-        machine, home, chunk_dirs, local_dirs = self._client.call("hello", timeout)
+        machine, path, chunk_dirs, local_dirs = self._client.call("hello", timeout)
         # Containers on one machine may see some of each other's directories and not others.
-        if share and machine == _machine() and all(map(is_private, [home, *chunk_dirs])):
+        if share and machine == _machine() and all(map(is_private, [path, *chunk_dirs])):
             return Neighbour(chunk_dirs, local_dirs)
         return Neighbour([], [])
 

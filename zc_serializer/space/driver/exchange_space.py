@@ -19,7 +19,7 @@ from _spark_plugin import spark_conf
 from _spark_plugin.settings import AGENT_PORT, DRIVER_PORT, PluginWarning, Settings
 from zc_serializer.fallback import Code
 from zc_serializer.space import launch, route
-from zc_serializer.space.plan import VARIABLE, Charter, Plan
+from zc_serializer.space.plan import VARIABLE, AgentConfig, Plan
 
 _COLLECT_SECONDS = 5
 _START_SECONDS = 30
@@ -45,7 +45,7 @@ class ExchangeSpace:
         self._driver = os.getpid()
         self._one_machine = local or master.startswith("local-cluster")
         self._server: subprocess.Popen[bytes] | None = None
-        self._keepers: list[psutil.Process] = []
+        self._supervisors: list[psutil.Process] = []
         self._plan = Plan(
             secrets.token_hex(8),
             config.route,
@@ -88,10 +88,10 @@ class ExchangeSpace:
         with suppress(OSError):
             server.stdin.close()  # type: ignore[union-attr]
         deadline = time.monotonic() + 10
-        for keeper in self._keepers:
+        for supervisor in self._supervisors:
             with suppress(psutil.Error):
-                keeper.terminate()
-                while keeper.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                supervisor.terminate()
+                while supervisor.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.005)
 
     def _start(self, conf: Mapping[str, str], config: Settings) -> None:
@@ -104,8 +104,8 @@ class ExchangeSpace:
         port = self._start_server(secret, bind, _ports(config.driver_port, retries))
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         ports = _ports(config.agent_port, retries)
-        charter = Charter(self._plan, secret, address, config.chunk_size, ports)
-        self.environment[VARIABLE] = charter.encode()
+        agents = AgentConfig(self._plan, secret, address, config.chunk_size, ports)
+        self.environment[VARIABLE] = agents.encode()
 
     def _start_server(self, secret: str, host: str, ports: Sequence[int]) -> int:
         """The port on which the server listens.
@@ -148,8 +148,8 @@ class ExchangeSpace:
                     event, detail = json.loads(line)
                     if event == "port":
                         bound(detail)
-                    elif event == "keeper" and self._one_machine and detail:
-                        self._keepers.append(psutil.Process(detail))
+                    elif event == "supervisor" and self._one_machine and detail:
+                        self._supervisors.append(psutil.Process(detail))
                     elif event == "blocked" and not warned:
                         warned = True
                         _warn(_blocked(*detail))

@@ -83,7 +83,7 @@ class Metadata:
         host: str,
         port: int,
         process: int,
-        keeper: int = 0,
+        supervisor: int = 0,
         reached: Sequence[int] = (),
         unreachable: Sequence[int] = (),
         discarded: Sequence[int] = (),
@@ -100,7 +100,7 @@ class Metadata:
             if entry.process != process:
                 entry.host, entry.port, entry.process = host, port, process
                 entry.reached, entry.clear = False, now
-                self._notify("keeper", keeper)
+                self._notify("supervisor", supervisor)
             if not entry.due:
                 self._live.append(member)
             interval = max(1.0, len(self._live) / BEATS_A_SECOND)

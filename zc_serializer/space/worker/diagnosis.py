@@ -5,7 +5,7 @@ from typing import Any
 
 from zc_serializer.space import route
 from zc_serializer.space.channel import Request, Unavailable
-from zc_serializer.space.executor_dirs import Home
+from zc_serializer.space.executor_dirs import ExecutorDirs
 from zc_serializer.space.plan import Plan
 
 
@@ -17,15 +17,15 @@ def diagnose(plan: Plan, seconds: float = 5) -> dict[str, Any]:
     report = {"address": "", "members": 0, "reached": [], "unreachable": [], "problem": ""}
     chosen = route.settled(plan)
     if not plan.obstacle:
-        home, deadline = Home(plan), time.monotonic() + seconds
+        dirs, deadline = ExecutorDirs(plan), time.monotonic() + seconds
         try:
             while True:
-                view = route.View.unpack(Request(home, "view").answer(10)[0])
+                view = route.View.unpack(Request(dirs, "view").answer(10)[0])
                 met = view.members >= plan.executors and (view.verified or view.members == 1)
                 if met or view.trouble or time.monotonic() > deadline:
                     break
                 time.sleep(0.1)
-            report |= Request(home, "describe").answer(10)[0]
+            report |= Request(dirs, "describe").answer(10)[0]
             report |= {"members": view.members, "problem": view.trouble or report["problem"]}
         except Unavailable as error:
             report["problem"] = error.reason

@@ -18,11 +18,11 @@ from zc_serializer.space.channel import (
     SLOWEST_LINK,
     Request,
 )
-from zc_serializer.space.executor_dirs import Home
+from zc_serializer.space.executor_dirs import ExecutorDirs
 from zc_serializer.space.table import Chunk, Extent, Owner, Table, places
 
 WINDOW_BYTES, WINDOW_GROUPS = 32 << 20, 8  # in flight, and as much again kept
-_MOST_OVERTAKEN = 3
+_MAX_OVERTAKEN = 3
 
 _Range = tuple[Chunk, int, int]
 
@@ -44,8 +44,8 @@ class _Group:
 
 
 class Prefetcher:
-    def __init__(self, home: Home, patience: float) -> None:
-        self._home, self._patience = home, patience
+    def __init__(self, dirs: ExecutorDirs, patience: float) -> None:
+        self._dirs, self._patience = dirs, patience
         self._groups: dict[_Range, _Group] = {}
         self._waiting: deque[_Group] = deque()
         self._flying: deque[_Group] = deque()
@@ -96,12 +96,12 @@ class Prefetcher:
             group.request = self._ask(group)
 
     def _ask(self, group: _Group) -> Request:
-        return Request(self._home, "fetch", owner=group.owner, ranges=group.ranges)
+        return Request(self._dirs, "fetch", owner=group.owner, ranges=group.ranges)
 
     def _land(self, group: _Group) -> None:
         for earlier in list(takewhile(lambda other: other is not group, self._flying)):
             earlier.overtaken += 1
-            if earlier.overtaken == _MOST_OVERTAKEN and earlier.request:
+            if earlier.overtaken == _MAX_OVERTAKEN and earlier.request:
                 earlier.request.close()
                 earlier.request = None
                 self._flying.remove(earlier)

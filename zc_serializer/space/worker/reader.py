@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from zc_serializer.space import chunk_file, map_outputs
 from zc_serializer.space.channel import Request, Unavailable
-from zc_serializer.space.executor_dirs import Home
+from zc_serializer.space.executor_dirs import ExecutorDirs
 from zc_serializer.space.plan import Plan
 from zc_serializer.space.table import Chunk, Extent, Owner, Table
 from zc_serializer.space.worker.prefetch import Prefetcher, answer_seconds
@@ -30,10 +30,10 @@ class ChunkReader:
 
     def __init__(self, plan: Plan, on_loss: Callable[[ChunkLost], None] = lambda _: None) -> None:
         self._plan, self._on_loss = plan, on_loss
-        self._home = Home(plan)
-        self._directories = {self._home.member: self._home.chunk_dirs}
+        self._dirs = ExecutorDirs(plan)
+        self._directories = {self._dirs.member: self._dirs.chunk_dirs}
         self._files: dict[Chunk, int] = {}
-        self._prefetcher = Prefetcher(self._home, plan.patience)
+        self._prefetcher = Prefetcher(self._dirs, plan.patience)
 
     @property
     def fetched_bytes(self) -> int:
@@ -80,7 +80,7 @@ class ChunkReader:
         owner = table.owner
         if owner.member not in self._directories:
             try:
-                request = Request(self._home, "locate", owner=owner)
+                request = Request(self._dirs, "locate", owner=owner)
                 self._directories[owner.member], _ = request.answer(self._seconds)
             except Unavailable as error:
                 self._give_up(table, error.reason)
@@ -101,10 +101,10 @@ class ChunkReader:
 
     def _give_up(self, table: Table, why: str) -> NoReturn:
         with suppress(OSError, Unavailable):
-            if table.owner.member == self._home.member:
-                map_outputs.discard(self._home.local_dirs, {table.attempt})
+            if table.owner.member == self._dirs.member:
+                map_outputs.discard(self._dirs.local_dirs, {table.attempt})
             else:
-                request = Request(self._home, "lose", owner=table.owner, attempt=table.attempt)
+                request = Request(self._dirs, "lose", owner=table.owner, attempt=table.attempt)
                 request.answer(self._seconds)
         error = ChunkLost(_message(table.owner, table.attempt, why, self._plan.local))
         self._on_loss(error)

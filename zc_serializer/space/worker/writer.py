@@ -7,7 +7,7 @@ from typing import Any
 
 from zc_serializer.space import chunk_file, route
 from zc_serializer.space.channel import Request, Unavailable
-from zc_serializer.space.executor_dirs import Home
+from zc_serializer.space.executor_dirs import ExecutorDirs
 from zc_serializer.space.plan import Plan
 from zc_serializer.space.table import Chunk, Extent, Owner, Table, page_up
 
@@ -20,8 +20,8 @@ class ChunkWriter:
 
     def __init__(self, plan: Plan, task_attempt_id: int, reducers: int) -> None:
         self._plan, self._attempt, self._reducers = plan, task_attempt_id, reducers
-        self._home = Home(plan)
-        self._owner = Owner(self._home.member, "", 0)
+        self._dirs = ExecutorDirs(plan)
+        self._owner = Owner(self._dirs.member, "", 0)
         self._chunks: list[Chunk] = []
         self._lengths: list[int] = []
         self._first = self._current = -1  # the lock on the first file shows that the task lives
@@ -34,7 +34,7 @@ class ChunkWriter:
         if decided := route.settled(self._plan, self._reducers):
             return decided
         try:
-            view, _ = Request(self._home, "view").answer(_AGENT_SECONDS)
+            view, _ = Request(self._dirs, "view").answer(_AGENT_SECONDS)
         except Unavailable as error:
             return route.inline(error.reason)
         return route.choose(self._plan, route.View.unpack(view), self._reducers)
@@ -82,7 +82,7 @@ class ChunkWriter:
     def read(self, extent: Extent) -> bytes:
         """The extent's bytes, or fewer if they are gone."""
         try:
-            fd = chunk_file.open_shared(self._home.chunk_dirs, self._chunks[extent.chunk])
+            fd = chunk_file.open_shared(self._dirs.chunk_dirs, self._chunks[extent.chunk])
             try:
                 return os.pread(fd, extent.length, extent.offset)
             finally:
@@ -106,13 +106,13 @@ class ChunkWriter:
                 os.close(fd)
             self._first = self._current = -1
         lengths = list(zip(self._chunks, self._lengths, strict=True))[-1000:]
-        Request(self._home, "finish", lengths=lengths).close()
+        Request(self._dirs, "finish", lengths=lengths).close()
 
     def _lease(self, least: int) -> None:
         if self._failure:
             raise Unavailable(self._failure)
         try:
-            request = Request(self._home, "lease", attempt=self._attempt, least=least)
+            request = Request(self._dirs, "lease", attempt=self._attempt, least=least)
             (owner, chunk, self._capacity, chunk_size), fd = request.answer(_AGENT_SECONDS)
         except Unavailable as error:
             self._failure = error.reason

@@ -39,7 +39,7 @@ class Row:
     base: int = 0
     """What the worker would still hold if it were interrupted."""
     reserved: int = 0
-    """What it may come to hold before it next looks at the ledger."""
+    """What it may come to hold before it next looks at the worker table."""
     need: int = 0
     """The least memory that is of use to it."""
     began: float = 0.0
@@ -47,11 +47,11 @@ class Row:
     pid: int = field(default_factory=os.getpid)
 
 
-class Ledger:
+class WorkerTable:
     """Open one a process: closing any descriptor of the file drops all the process's locks."""
 
     def __init__(self, directory: str) -> None:
-        path = os.path.join(directory, "spark-itask.ledger")
+        path = os.path.join(directory, "spark-itask.workers")
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         with self._locked():
             self._slot = 1  # the lock on row 0 guards the table
