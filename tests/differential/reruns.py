@@ -18,7 +18,7 @@ from pathlib import Path
 from pyspark import TaskContext
 
 from spark_itask import current_slice, interruptible
-from tests.spark_itask.operators.pipelines import short
+from tests.differential.pipelines import short
 
 MAPS, RECORDS = 2, 400  # a map
 PICKLED, DIES, RUN = "test.pickled", "test.dies", "test.run"

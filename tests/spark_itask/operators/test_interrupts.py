@@ -18,7 +18,7 @@ from spark_itask.operators.stored_values import StoredValues
 from spark_itask.runtime.budget import MemoryBudget
 from spark_itask.runtime.task import Task, forced_lengths, simulate
 from spark_itask.spark.stages import run
-from tests.spark_itask.operators.test_loops import Colliding, Result, expected_rows, folded, pairs
+from tests.spark_itask.kernel.test_operators import Colliding, Result, expected_rows, folded, pairs
 
 seeds = st.integers(0, 99)
 COGROUP = grouping.Grouping("cogroup", 2, False, (Result, False))

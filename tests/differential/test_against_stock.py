@@ -11,7 +11,7 @@ import pytest
 import spark_itask
 import zc_serializer
 from spark_itask.application import OPERATORS, ZC, application
-from tests.spark_itask.operators import pipelines
+from tests.differential import pipelines
 
 pytestmark = pytest.mark.spark
 

@@ -9,9 +9,8 @@ import tracemalloc
 import pytest
 
 from tests.zc_serializer.pinning import pinned
+from tests.zc_serializer.wire import Wire
 from zc_serializer.image import extension, segments
-
-from .wire import Wire
 
 pytestmark = pytest.mark.parametrize("route", ["image", "compact"])
 needs_the_usual_allocator = pytest.mark.skipif(

@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from tests.zc_serializer.pinning import pinned
+from tests.zc_serializer.values import as_stock_gives, describe, immutables, values
+from tests.zc_serializer.wire import NATIVE_ROUTES, Wire, cross
 from zc_serializer.image import segments
-
-from .values import as_stock_gives, describe, immutables, values
-from .wire import NATIVE_ROUTES, Wire, cross
 
 forms = pytest.mark.parametrize("route", ["image", "compact"])
 

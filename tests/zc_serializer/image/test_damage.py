@@ -13,13 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
+from tests.zc_serializer.values import Pair, describe, immutables
+from tests.zc_serializer.wire import Wire, without_extension
 from zc_serializer.errors import DamagedError
 from zc_serializer.image import decoder, extension, header, segments
 from zc_serializer.shuffle import handle
 from zc_serializer.space.worker.reader import ChunkLost
-
-from .values import Pair, describe, immutables
-from .wire import Wire, without_extension
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "20000"))
 RECORDS = [
@@ -79,7 +78,7 @@ def test_an_image_from_another_build_is_refused(monkeypatch):
 def test_an_image_from_a_process_with_other_addresses_and_hashes_is_patched():
     code = """
 import pickle, sys
-from tests.zc_serializer.test_damage import RECORDS, Wire
+from tests.zc_serializer.image.test_damage import RECORDS, Wire
 hash(tuple(RECORDS))
 sys.stdout.buffer.write(pickle.dumps(Wire("full-disk").send(RECORDS).handles))
 """

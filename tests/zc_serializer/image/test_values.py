@@ -16,10 +16,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.zc_serializer.values import (
+    Pair,
+    Plain,
+    as_stock_gives,
+    describe,
+    immutables,
+    keys,
+    values,
+)
+from tests.zc_serializer.wire import NATIVE_ROUTES, ROUTES, Wire, cross, portable_hash
 from zc_serializer.image import decoder
-
-from .values import Pair, Plain, as_stock_gives, describe, immutables, keys, values
-from .wire import NATIVE_ROUTES, ROUTES, Wire, cross, portable_hash
 
 
 @pytest.mark.parametrize("route", ROUTES)

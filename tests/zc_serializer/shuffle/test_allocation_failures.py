@@ -21,10 +21,9 @@ from types import CodeType, FunctionType
 
 import pytest
 
+from tests.zc_serializer.values import Colour, Pair, Plain, Reducing, Slotted, Stateful, describe
+from tests.zc_serializer.wire import Wire
 from zc_serializer.image import extension, segments
-
-from .values import Colour, Pair, Plain, Reducing, Slotted, Stateful, describe
-from .wire import Wire
 
 
 class Cat:

@@ -26,7 +26,7 @@ from tests.spark_itask.forcing import MB
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.spark
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def count_words(lines):

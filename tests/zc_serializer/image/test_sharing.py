@@ -8,11 +8,10 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from tests.zc_serializer.values import Plain, as_stock_gives
+from tests.zc_serializer.wire import NATIVE_ROUTES, ROUTES, Wire, cross
 from zc_serializer.image import extension, segments
 from zc_serializer.shuffle import writer
-
-from .values import Plain, as_stock_gives
-from .wire import NATIVE_ROUTES, ROUTES, Wire, cross
 
 MB = 1 << 20
 

@@ -1,6 +1,5 @@
 """The C loops and the portable ones keep one contract."""
 
-import ast
 import gc
 import mmap
 import os
@@ -17,8 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spark_itask import kernel
-from spark_itask.kernel import portable
+from spark_itask.kernel import portable, portable_operators, weights
 from tests.spark_itask.starving import starved
 
 native = pytest.importorskip("spark_itask._native")
@@ -237,14 +235,18 @@ def test_a_gate_without_memory_keeps_the_record_or_the_error(check, waiting):
         assert "first" in [outcome, *pending] or isinstance(iterator.error, MemoryError)
 
 
-def test_the_stub_has_every_name_of_the_extension():
-    imports = ast.parse(Path(kernel.__file__).with_name("_native.pyi").read_text()).body[1:]
-    stubbed = {alias.asname for line in imports for alias in line.names}
-    assert stubbed == {name for name in vars(native) if not name.startswith("_")}
+def test_the_extension_and_its_twins_have_the_same_names():
+    twins = {
+        name
+        for module in (portable, portable_operators, weights)
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", None) == module.__name__ and not name.startswith("_")
+    }
+    assert twins - {"staying_failed"} == {name for name in vars(native) if not name.startswith("_")}
 
 
 @both
-def test_a_gate_that_is_cut_keeps_the_record_and_stays_shut(loops):
+def test_a_slice_that_is_cut_keeps_the_record_and_stays_shut(loops):
     source, pending = iter("abcd"), []
     iterator = loops.SliceIterator(source, lambda iterator, record, weight: record == "c", pending)
     assert (list(iterator), list(iterator), iterator.cut, iterator.count) == (
@@ -271,8 +273,8 @@ def test_the_sampler_sees_a_peak_that_has_passed():
 
 
 def test_every_contract_holds_without_the_extension():
-    here = Path(__file__).parent
-    files = [here / name for name in ("test_contracts.py", "test_decorator.py")]
+    here = Path(__file__).parents[1]
+    files = [here / name for name in ("contracts/test_contracts.py", "api/test_decorator.py")]
     command = [sys.executable, "-m", "pytest", "-qx", "-k", "not aborts and not True", *files]
     done = subprocess.run(
         command, env={**os.environ, "SPARK_ITASK_PORTABLE": "1"}, capture_output=True, text=True

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from .wire import Wire
+from tests.zc_serializer.wire import Wire
 
 READER = """
 import pickle, sys

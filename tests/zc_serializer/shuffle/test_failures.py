@@ -6,9 +6,8 @@ from contextlib import suppress
 
 import pytest
 
+from tests.zc_serializer.wire import ROUTES, Wire
 from zc_serializer.shuffle import reader
-
-from .wire import ROUTES, Wire
 
 DEEP = []
 for _ in range(140):

@@ -160,7 +160,7 @@ def gate_whole(loops, pairs):
 
 @call
 def outflow_whole(loops, pairs):
-    return lambda: list(output(loops, pairs))
+    return lambda: list(output_iterator(loops, pairs))
 
 
 @call
