@@ -102,8 +102,15 @@ def resized(rdd, draw):
     return rdd.mapValues(lambda text: text[-1] * size)
 
 
-def zip_after(shuffle):
-    return lambda r, n, d: merged(shuffle(r, n or 2).zip(shuffle(resized(r, d), n or 2)))
+def zip_after_repartition(rdd, count, draw):
+    left, right = rdd.repartition(count or 2), resized(rdd, draw).repartition(count or 2)
+    return merged(left.zip(right))
+
+
+def zip_after_partition_by(rdd, count, draw):
+    """Sides of one size: stock cuts these batches by size, and raises unless they line up."""
+    left, right = rdd.partitionBy(count or 2), rdd.mapValues(str.upper).partitionBy(count or 2)
+    return merged(left.zip(right))
 
 
 def second(rdd, draw):
@@ -135,8 +142,8 @@ def kept(method):
 
 SHUFFLES |= {
     "coalesce with a shuffle": lambda r, n, d: r.coalesce(n or 3, shuffle=True),
-    "zip after repartition": zip_after(lambda rdd, count: rdd.repartition(count)),
-    "zip after partitionBy": zip_after(lambda rdd, count: rdd.partitionBy(count)),
+    "zip after repartition": zip_after_repartition,
+    "zip after partitionBy": zip_after_partition_by,
     "join with a union": join_with_a_union,
 }
 STEPS = SHUFFLES | {
