@@ -19,6 +19,12 @@ Row = tuple[Any, tuple[Any, ...]]
 Store = Callable[[list[Any], int], Any]
 
 
+def as_pair(record: Any) -> Pair:
+    """native/operators.c calls this by name, for a record that is not a plain pair."""
+    key, value = record
+    return key, value
+
+
 class _Table:
     def __init__(self) -> None:
         self._table: dict[Any, Any] = {}
