@@ -50,12 +50,13 @@ def young_only() -> Iterator[None]:
     Young cycles are collected as usual. Old ones count as growth, and go at the next interrupt.
     """
     young, middle, old = gc.get_threshold()
-    if _allowed:
-        gc.set_threshold(young, middle, max(old, 1000))
+    if raised := _allowed and old < 1000:
+        gc.set_threshold(young, middle, 1000)
     try:
         yield
     finally:
-        gc.set_threshold(*gc.get_threshold()[:2], old)
+        if raised and gc.get_threshold()[2] == 1000:  # or else the user has set it since
+            gc.set_threshold(*gc.get_threshold()[:2], old)
 
 
 def add_callback(callback: Callback) -> None:

@@ -52,7 +52,7 @@ def _probe(version: str, cargo: bytes, wait: float) -> Callable[[int], tuple[Any
             "version": "",
         }
         try:
-            from _spark_plugin.version import VERSION as installed
+            from zc_serializer.requirement import VERSION as installed  # in every release
 
             found["version"] = installed
             if installed == version:

@@ -52,8 +52,8 @@ class Report:
 
 def report(sc: Any) -> Report:
     """Memory, interrupts, routes and fallbacks so far. Takes a SparkContext or a SparkSession."""
+    itasks = driver.stats(sc)  # refuses Spark Connect, whose client cannot import what follows
     from zc_serializer.spark.driver import is_on
 
-    itasks = driver.stats(sc)
     sc = getattr(sc, "sparkContext", sc)
     return Report(sc.appName, itasks, zc_serializer.stats(sc) if is_on(sc) else None)

@@ -71,7 +71,7 @@ def stats(sc: Any) -> Stats:
 
 def expect_unordered() -> None:
     """For when such a function is defined: `repartition` itself may be the first to pickle it."""
-    if "pyspark" in sys.modules:
+    if hasattr(sys.modules.get("pyspark"), "RDD"):  # Spark Connect's client package has none
         from spark_itask.spark.unordered import patch_coalesce
 
         patch_coalesce()

@@ -28,6 +28,8 @@ def safe_to_retry(rdd: Any, repartitioned: Any, partitions: int) -> Any:
     sc, serializer = rdd.ctx, repartitioned._jrdd_deserializer
     if not getattr(sc, "_itask_unordered", False) or rdd._is_barrier():
         return repartitioned
+    if rdd.is_checkpointed and rdd.getCheckpointFile():  # the way out that Spark's error names
+        return repartitioned
     spark, frames = sc._jvm.org.apache.spark, rdd._reserialize(serializer)._jrdd
     # An RDD is as unordered as its parents, and a shuffle with no partitions has no task to run.
     nothing = spark.api.java.JavaPairRDD.fromJavaRDD(sc._jsc.emptyRDD())

@@ -1,8 +1,11 @@
 """Spark must not rerun one map of a repartition whose input depends on where interrupts fell."""
 
+import sys
+import types
+
 import pytest
 
-from spark_itask import interruptible
+from spark_itask import ITask, interruptible
 from spark_itask.application import OPERATORS, application
 
 
@@ -13,7 +16,7 @@ def level(rdd):
 @pytest.mark.spark
 @pytest.mark.smoke
 @pytest.mark.parametrize("conf", [{}, OPERATORS], ids=["decorator alone", "operators"])
-def test_repartition_after_key_is_retried_as_after_a_shuffle(conf):
+def test_repartition_after_key_is_retried_as_after_a_shuffle(conf, tmp_path):
     with application(conf) as sc:
         numbers = sc.parallelize(range(100), 2)
         plain = numbers.mapPartitions(interruptible(list)).repartition(3)
@@ -21,3 +24,16 @@ def test_repartition_after_key_is_retried_as_after_a_shuffle(conf):
         assert level(keyed) == level(numbers.groupBy(abs).repartition(3)) == "INDETERMINATE"
         assert level(plain) == "UNORDERED"
         assert keyed.glom().collect() == plain.glom().collect()
+        sc.setCheckpointDir(str(tmp_path))
+        saved = numbers.mapPartitions(interruptible(list, key=abs))
+        saved.checkpoint()
+        assert saved.count() == 100
+        assert level(saved.repartition(3)) == "UNORDERED"
+
+
+def test_a_connect_client_has_no_rdd_to_patch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyspark", types.ModuleType("pyspark"))
+    monkeypatch.delitem(sys.modules, "spark_itask.spark.unordered", raising=False)
+    interruptible(list, key=abs)
+    type("Task", (ITask,), {})
+    assert "spark_itask.spark.unordered" not in sys.modules
