@@ -4,33 +4,17 @@ import difflib
 import os
 import re
 import warnings
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
 
-MEMORY = "spark.itask.memory"
-OPERATORS = "spark.itask.operators"
-ENABLED = "spark.itask.enabled"
-FORCE_INTERRUPTS = "spark.itask.forceInterrupts"
 TUNE_GC = "spark.itask.tuneGc"
 CACHE_ZIP_IMPORTS = "spark.itask.cacheZipImports"
 FAST_TEXT_LINES = "spark.itask.fastTextLines"
 ROUTE = "spark.zc.route"
-DIRECTORY = "spark.zc.dir"
-CHUNK_SIZE = "spark.zc.chunkSize"
 AGENT_PORT = "spark.zc.port"
 DRIVER_PORT = "spark.zc.driver.port"
-TASK_NAMES = (MEMORY, OPERATORS, ENABLED, FORCE_INTERRUPTS, TUNE_GC)
-"""Those that an ITask needs in its worker."""
-NAMES = (
-    *TASK_NAMES,
-    CACHE_ZIP_IMPORTS,
-    FAST_TEXT_LINES,
-    ROUTE,
-    DIRECTORY,
-    CHUNK_SIZE,
-    AGENT_PORT,
-    DRIVER_PORT,
-)
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?b?|(b))?")
 
@@ -49,50 +33,14 @@ class PluginWarning(RuntimeWarning):
     """The job goes on, but not in the way that its settings ask."""
 
 
-@dataclass(frozen=True)
-class Settings:
-    memory: int | None = None
-    operators: bool = False
-    enabled: bool = True
-    force_interrupts: bool = False
-    tune_gc: bool = True
-    cache_zip_imports: bool = True
-    fast_text_lines: bool = True
-    route: str = "auto"
-    directories: tuple[str, ...] = ()  # empty: Spark's local dirs
-    chunk_size: int = 256 << 20
-    agent_port: int = 0  # 0: any free port
-    driver_port: int = 0
-
-    @classmethod
-    def read(cls, conf: Mapping[str, str]) -> "Settings":
-        """Raises SettingError for a bad value."""
-        return cls(
-            size(conf, MEMORY, least=16 << 20),
-            flag(conf, OPERATORS, cls.operators),
-            flag(conf, ENABLED, cls.enabled),
-            flag(conf, FORCE_INTERRUPTS, cls.force_interrupts),
-            flag(conf, TUNE_GC, cls.tune_gc),
-            flag(conf, CACHE_ZIP_IMPORTS, cls.cache_zip_imports),
-            flag(conf, FAST_TEXT_LINES, cls.fast_text_lines),
-            choice(conf, ROUTE, ("auto", "exchange", "inline"), cls.route),
-            _directories(conf.get(DIRECTORY, "")),
-            size(conf, CHUNK_SIZE, 1 << 20, 64 << 30) or cls.chunk_size,
-            _port(conf, AGENT_PORT),
-            _port(conf, DRIVER_PORT),
-        )
-
-
-def choice(conf: Mapping[str, str], name: str, choices: Collection[str], default: str) -> str:
-    """One of the lower-case `choices`. A blank value counts as unset, here and below."""
-    value = conf.get(name, "").strip().lower() or default
-    if value not in choices:
+def _choice(conf: Mapping[str, str], name: str, choices: Collection[str]) -> str:
+    if (value := conf[name].strip().lower()) not in choices:
         raise SettingError(name, conf[name], "one of " + ", ".join(choices))
     return value
 
 
-def flag(conf: Mapping[str, str], name: str, default: bool) -> bool:
-    return choice(conf, name, ("true", "false"), str(default).lower()) == "true"
+def _flag(conf: Mapping[str, str], name: str) -> bool:
+    return _choice(conf, name, ("true", "false")) == "true"
 
 
 def size(conf: Mapping[str, str], name: str, least: int = 0, most: int = 1 << 50) -> int | None:
@@ -118,19 +66,49 @@ def format_bytes(amount: float) -> str:
     return f"{amount / 1024**power:.4g} {('B', 'KB', 'MB', 'GB', 'TB')[power]}"
 
 
-def _directories(value: str) -> tuple[str, ...]:
+def _directories(conf: Mapping[str, str], name: str) -> tuple[str, ...]:
     """A comma-separated list, as in spark.local.dir. Executors resolve ~ and relative paths."""
-    paths = [path.strip().removeprefix("file://") for path in value.split(",") if path.strip()]
+    paths = [path.strip().removeprefix("file://") for path in conf[name].split(",") if path.strip()]
     if any("://" in path or "\0" in path or not path for path in paths):
-        raise SettingError(DIRECTORY, value, "local directories, separated by commas")
+        raise SettingError(name, conf[name], "local directories, separated by commas")
     return tuple(dict.fromkeys(map(os.path.normpath, paths)))
 
 
 def _port(conf: Mapping[str, str], name: str) -> int:
-    value = conf.get(name, "").strip() or "0"
+    value = conf[name].strip()
     if not (value.isdecimal() and (int(value) == 0 or 1024 <= int(value) <= 65535)):
         raise SettingError(name, conf[name], "a port from 1024 to 65535, or 0 for any free one")
     return int(value)
+
+
+def _named(name: str, default: Any, read: Callable[..., Any] = _flag, **bounds: Any) -> Any:
+    return field(default=default, metadata={"name": name, "read": partial(read, **bounds)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    memory: int | None = _named("spark.itask.memory", None, size, least=16 << 20)
+    operators: bool = _named("spark.itask.operators", False)
+    enabled: bool = _named("spark.itask.enabled", True)
+    force_interrupts: bool = _named("spark.itask.forceInterrupts", False)
+    tune_gc: bool = _named(TUNE_GC, True)
+    cache_zip_imports: bool = _named(CACHE_ZIP_IMPORTS, True)
+    fast_text_lines: bool = _named(FAST_TEXT_LINES, True)
+    route: str = _named(ROUTE, "auto", _choice, choices=("auto", "exchange", "inline"))
+    directories: tuple[str, ...] = _named("spark.zc.dir", (), _directories)  # empty: Spark's own
+    chunk_size: int = _named("spark.zc.chunkSize", 256 << 20, size, least=1 << 20, most=64 << 30)
+    agent_port: int = _named(AGENT_PORT, 0, _port)  # 0: any free port
+    driver_port: int = _named(DRIVER_PORT, 0, _port)
+
+    @classmethod
+    def read(cls, conf: Mapping[str, str]) -> "Settings":
+        """Raises SettingError for a bad value. A blank one counts as unset."""
+        given = {name: own for name, own in NAMES.items() if conf.get(name, "").strip()}
+        return cls(**{own.name: own.metadata["read"](conf, name) for name, own in given.items()})
+
+
+NAMES = {own.metadata["name"]: own for own in fields(Settings)}
+TASK_NAMES = [name for name in NAMES if name.startswith("spark.itask.")]
 
 
 def check(conf: Mapping[str, str], prefix: str) -> None:

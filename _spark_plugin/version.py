@@ -46,10 +46,10 @@ class _Check:
         return _checker(), (VERSION,)
 
 
-def with_version_check(rebuild: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+def with_version_check(rebuild: Callable[..., Any], *args: Any, after: Any = ()) -> tuple[Any, ...]:
     """A `__reduce__` value for `rebuild(*args)` that checks the executor's install first.
 
-    Nothing of ours is imported before the check, so a missing package gets its message.
-    It needs cloudpickle, which is what Spark sends functions with.
+    Nothing of ours is imported before the check, so a missing package gets its message. `after` is
+    unpickled next, for its effect. It needs cloudpickle, which is what Spark sends functions with.
     """
-    return (lambda checked, rebuild, args: rebuild(*args)), (_Check(), rebuild, args)
+    return (lambda checked, after, rebuild, args: rebuild(*args)), (_Check(), after, rebuild, args)

@@ -19,7 +19,7 @@ from spark_itask.application import OPERATORS, ZC, application
 from spark_itask.cli import demo_jobs, jvm, text_files
 from spark_itask.cli.jvm import Outcome
 from spark_itask.cli.requirements import Refusal, require_spark
-from spark_itask.reporting.columns import columns
+from spark_itask.reporting.text import columns
 from zc_serializer.image import extension
 
 WORDS = 5_000_000

@@ -18,13 +18,9 @@ def _postings(line: str) -> Iterator[tuple[str, Posting]]:
 
 def _digest(index: Any) -> tuple[int, int]:
     """The words, and a hash of each with its postings, whatever their order."""
-    hashes = index.map(lambda entry: hash((entry[0], sum(map(hash, entry[1])))))
-    words, total = hashes.aggregate((0, 0), _count_and_add, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+    hashes = index.map(lambda entry: (1, hash((entry[0], sum(map(hash, entry[1]))))))
+    words, total = hashes.fold((0, 0), lambda a, b: (a[0] + b[0], a[1] + b[1]))
     return words, total
-
-
-def _count_and_add(so_far: tuple[int, int], number: int) -> tuple[int, int]:
-    return so_far[0] + 1, so_far[1] + number
 
 
 def word_count(lines: Any) -> Any:

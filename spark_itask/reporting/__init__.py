@@ -25,29 +25,25 @@ class Report:
         """Writes one HTML page that needs no other file, no script and no network."""
         from spark_itask.reporting import page
 
-        document = page.document(self._title(), self._sections())
+        document = page.document(*self._content())
         with open(os.path.expanduser(path), "w", encoding="utf-8") as file:
             file.write(document)
 
     def __repr__(self) -> str:
         from spark_itask.reporting import text
 
-        return text.render(self._title(), self._sections())
+        return text.render(*self._content())
 
     def _repr_html_(self) -> str:
         from spark_itask.reporting import page
 
-        return page.fragment(self._title(), self._sections())
+        return page.fragment(*self._content())
 
-    def _title(self) -> str:
-        from spark_itask.reporting.sections import printable
+    def _content(self) -> "tuple[str, list[Section]]":
+        from spark_itask.reporting.sections import printable, sections
 
-        return f"spark-itask report: {printable(self._application)}"
-
-    def _sections(self) -> "list[Section]":
-        from spark_itask.reporting.sections import sections
-
-        return sections(self._itasks, self._shuffles)
+        title = f"spark-itask report: {printable(self._application)}"
+        return title, sections(self._itasks, self._shuffles)
 
 
 def report(sc: Any) -> Report:

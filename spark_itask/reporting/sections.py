@@ -42,21 +42,12 @@ def _itasks(stats: Stats) -> list[Section]:
     memory = [f"The most that one worker had resident was {format_bytes(stats.peak_memory)}."]
     if stats.limit:
         memory.append(f"The limit was {stats.limit}.")
-    header = [
-        "function",
-        "tasks",
-        "records",
-        "interrupts",
-        "replays",
-        "spills",
-        "spilled",
-        "parked",
-        "peak",
-    ]
+    counted = ["tasks", "records", "interrupts", "replays", "spills"]
+    header = ["function", *counted, "spilled", "parked", "peak"]
     rows = [
         [
             printable(name),
-            *(f"{n:,}" for n in (own.tasks, own.records, own.interrupts, own.replays, own.spills)),
+            *(f"{getattr(own, column):,}" for column in counted),
             format_bytes(own.bytes_spilled),
             f"{own.seconds_parked:.1f} s",
             format_bytes(own.peak_memory),

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from _spark_plugin.settings import format_bytes
 from spark_itask.reporting import chart
-from spark_itask.reporting.columns import columns
 from spark_itask.reporting.sections import Section
 from spark_itask.runtime.counters import Sample
 
@@ -19,6 +18,15 @@ def render(title: str, sections: Sequence[Section]) -> str:
             body += [what, f"  What to do: {todo}"]
         lines += ["", section.title, *(f"  {line}".rstrip() for line in body)]
     return "\n".join(lines)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is set to the left, and the others, which hold figures, to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in rows
+    )
 
 
 def _plot(timeline: Sequence[Sample]) -> Iterator[str]:

@@ -63,10 +63,8 @@ def stats(sc: Any) -> Stats:
     sc = getattr(sc, "sparkContext", sc)
     if not hasattr(sc, "_conf"):
         raise TypeError(f"stats() takes a SparkContext or a SparkSession, not {sc!r:.80}.")
-    counters: TaskCounters = (
-        sc._itask_counters.value if hasattr(sc, "_itask_counters") else TaskCounters()
-    )
-    return counters.freeze()
+    total: Any = getattr(sc, "_itask_counters", None)
+    return TaskCounters.freeze(total.value) if total else Stats()
 
 
 def expect_unordered() -> None:
