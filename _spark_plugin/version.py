@@ -15,35 +15,31 @@ def use_drivers_python(sc: Any) -> None:
         sc.pythonExec = sys.executable
 
 
-def _checker() -> Callable[[str], None]:
-    # Nested, so that cloudpickle sends it by value: it must run where the package is missing.
-    def check(wanted: str) -> None:
-        import socket
-        import sys
-        from contextlib import suppress
-
-        installed = ""
-        try:
-            from _spark_plugin.version import VERSION as installed
-        except ImportError:  # releases before 0.2 have no such module
-            from importlib import metadata
-
-            with suppress(ImportError):
-                installed = metadata.version("spark-itask")
-        if installed != wanted:
-            has = f"has spark-itask {installed}" if installed else "does not have spark-itask"
-            raise ImportError(
-                f"The executor on {socket.gethostname()} {has}, and the driver uses {wanted}. "
-                f"Install spark-itask {wanted} for {sys.executable} on every executor, or ship "
-                "a packed environment with --archives."
-            ) from None
-
-    return check
-
-
 class _Check:
     def __reduce__(self) -> tuple[Any, ...]:
-        return _checker(), (VERSION,)
+        # Nested, so that cloudpickle sends it by value: it must run where the package is missing.
+        def check(wanted: str) -> None:
+            import socket
+            import sys
+            from contextlib import suppress
+
+            installed = ""
+            try:
+                from _spark_plugin.version import VERSION as installed
+            except ImportError:  # releases before 0.2 have no such module
+                from importlib import metadata
+
+                with suppress(ImportError):
+                    installed = metadata.version("spark-itask")
+            if installed != wanted:
+                has = f"has spark-itask {installed}" if installed else "does not have spark-itask"
+                raise ImportError(
+                    f"The executor on {socket.gethostname()} {has}, and the driver uses {wanted}. "
+                    f"Install spark-itask {wanted} for {sys.executable} on every executor, or ship "
+                    "a packed environment with --archives."
+                ) from None
+
+        return check, (VERSION,)
 
 
 def with_version_check(rebuild: Callable[..., Any], *args: Any, after: Any = ()) -> tuple[Any, ...]:

@@ -25,9 +25,8 @@ class Axes(NamedTuple):
         times = [sample.time for sample in timeline]
         peak = max(max(sample.memory for sample in timeline), 1)
         limit = min(sample.limit for sample in timeline)
-        if limit > 5 * peak:
-            return cls(min(times), max(times) - min(times), peak, None)
-        return cls(min(times), max(times) - min(times), max(peak, limit), limit)
+        shown = limit if limit <= 5 * peak else None
+        return cls(min(times), max(times) - min(times), max(peak, shown or 0), shown)
 
     def across(self, time: float) -> float:
         return (time - self.start) / self.seconds if self.seconds else 0.5
