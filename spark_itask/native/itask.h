@@ -1,5 +1,4 @@
-/* What the files of spark_itask._native share. kernel/portable.py is their
- * specification. */
+/* What the files of spark_itask._native share. kernel/portable.py is their specification. */
 #pragma once
 
 #define PY_SSIZE_T_CLEAN

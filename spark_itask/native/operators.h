@@ -1,5 +1,4 @@
-/* The operators' per-record loops. kernel/portable_operators.py is their specification.
- */
+/* The operators' per-record loops. kernel/portable_operators.py is their specification. */
 #pragma once
 
 #include "itask.h"

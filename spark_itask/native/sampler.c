@@ -79,7 +79,7 @@ static int open_statm(void) {
     return 0;
 }
 
-/* Without the thread, gates still check by weight. */
+/* Without the thread, slice iterators still check by weight. */
 static void start(void) {
     pthread_attr_t attributes;
     pthread_t thread;

@@ -13,11 +13,7 @@ from spark_itask.spill.spill_file import BATCH, Extents, Place, SpillFile
 
 
 class Partition:
-    """A queue of records that the partition manager moves to disk when memory is short.
-
-    Reading moves the cursor and releases what has been read. A record must not be changed once
-    it has been added.
-    """
+    """The runtime's own DataPartition, which has no tag. The rules of that class hold."""
 
     def __init__(self, file: SpillFile | None) -> None:
         self.held = 0

@@ -64,8 +64,8 @@ static inline bool holds_main_gil(void) {
 #ifndef Py_REF_DEBUG
 #define SHARED ((size_t)1 << 47)
 #else
-#define SHARED                                                                                     \
-    ((size_t)1 << 30) /* a debug build loops over the count of a string it immortalises */
+/* A debug build loops over the count of a string that it immortalises. */
+#define SHARED ((size_t)1 << 30)
 #endif
 
 static inline void mark_shared(void *o) { COUNT(o) |= SHARED; }
@@ -196,8 +196,7 @@ static inline bool str_is_ready(PyObject *o) {
 #endif
 }
 
-/* C code can hang other encodings on a string; its deallocator, which never runs, would free them.
- */
+/* C code can hang other encodings on a string; no deallocator runs to free them. */
 static inline bool str_has_caches(PyObject *o) {
     PyASCIIObject *s = (PyASCIIObject *)o;
 #if HAS_WSTR

@@ -10,7 +10,7 @@ typedef struct {
 
 typedef struct Loader {
     PyObject_HEAD
-    PyObject *host;     /* the Python half: see shuffle_reader.py and _native.pyi */
+    PyObject *host;     /* the Python half: see shuffle/reader.py and _native.pyi */
     PyObject *deferred; /* an iterator over the segment's pickled records */
     Py_buffer source;   /* what holds a compact program */
     const uint8_t *at, *end;

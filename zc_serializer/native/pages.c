@@ -161,8 +161,7 @@ static void review_some(void) {
 void block_retire(Block *block) {
     reviewing++;
     if (block->size > USUAL) trim(block, block->end);
-    /* The consumer still holds this block's last record, but has usually let go of the one before.
-     */
+    /* The consumer still holds this block's last record, but usually none of the one before. */
     Block **previous = &recent[retired % RECENT], **oldest = &recent[++retired % RECENT];
     if (*previous && is_idle(*previous)) {
         block_recycle(*previous);

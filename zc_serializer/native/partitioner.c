@@ -1,5 +1,4 @@
-/* The map side's loop: places each record and copies it into its reducer's segment as it arrives.
- */
+/* The map side's loop: copies each record into its reducer's segment as it arrives. */
 #include "writer.h"
 
 #include <structmember.h>

@@ -1,9 +1,8 @@
 /* Copies one record into a segment: immutable values into the image, the rest into the program. */
 #include "writer.h"
 
-#define MAX_DEPTH                                                                                  \
-    128 /* deeper records are pickled, which gives stock's result or stock's error                 \
-         */
+/* Deeper records are pickled, which gives stock's result or stock's error. */
+#define MAX_DEPTH 128
 
 int staging_grow(Writer *w, Staging *staging, size_t more) {
     size_t need = staging->length + more;

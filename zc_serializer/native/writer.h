@@ -34,7 +34,7 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    PyObject *host;     /* the Python half: see shuffle_writer.py and _native.pyi */
+    PyObject *host;     /* the Python half: see shuffle/writer.py and _native.pyi */
     PyObject *function; /* the partition function */
     Py_ssize_t reducers;
     Segment **segments;
