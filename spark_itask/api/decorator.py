@@ -86,10 +86,9 @@ class Interruptible:
         # A copy would bring copies of its module's globals, such as a lock or a loaded model.
         task_config = TaskConfig(ordered=self._options.key is None)
         if path := _import_path(self):
-            return with_version_check(_import, task_config, path)
-        return with_version_check(
-            _rebuild, task_config, self._function, self._options, self._identity
-        )
+            return with_version_check(pkgutil.resolve_name, path, after=task_config)
+        arguments = self._function, self._options, self._identity
+        return with_version_check(Interruptible, *arguments, after=task_config)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -115,14 +114,6 @@ class Interruptible:
         if self._options.setup is None:
             return self._function(*args, **kwargs)
         return _Run(self, args, kwargs, interruptible=False).start()
-
-
-def _rebuild(task_config: TaskConfig, *arguments: Any) -> Interruptible:
-    return Interruptible(*arguments)
-
-
-def _import(task_config: TaskConfig, path: str) -> Any:
-    return pkgutil.resolve_name(path)
 
 
 class _Run:

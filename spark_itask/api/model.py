@@ -104,7 +104,7 @@ class ITask(ABC):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         reduced: Any = super().__reduce_ex__(max(protocol, 2))
         rebuild, args, *state = reduced
-        return *with_version_check(_rebuild, TaskConfig(ordered=False), rebuild, args), *state
+        return *with_version_check(rebuild, *args, after=TaskConfig(ordered=False)), *state
 
     def _open_outbox(self) -> _Outbox:
         if self._outbox is None:
@@ -123,10 +123,6 @@ class MITask(ITask):
 
     tag: Hashable = None
     """The tag that is being merged."""
-
-
-def _rebuild(task_config: TaskConfig, rebuild: Any, args: tuple[Any, ...]) -> Any:
-    return rebuild(*args)
 
 
 class Chain:

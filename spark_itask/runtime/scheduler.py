@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from _spark_plugin.settings import format_bytes
@@ -135,10 +135,5 @@ class Scheduler:
         """It outlives the task that opened it, and work outside a task does not use it."""
         return None if self._task.attempt is None else self._table
 
-    @contextmanager
-    def _others(self) -> Iterator[list[Row]]:
-        if (worker_table := self._task_table) is None:
-            yield []
-        else:
-            with worker_table.exchange(self.row) as others:
-                yield others
+    def _others(self) -> AbstractContextManager[list[Row]]:
+        return self._task_table.exchange(self.row) if self._task_table else nullcontext([])
