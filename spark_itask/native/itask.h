@@ -49,6 +49,15 @@ void itask_disarm_stop_iteration(void);
 /* The error of an iterator or a table that is used again after it failed. */
 PyObject *itask_failed_before(void);
 
+/* The start of a type that the collector knows, from prefix_dealloc, _traverse and _clear. */
+#define COLLECTED_TYPE(name, Struct, prefix)                                                       \
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native." name,                          \
+                                .tp_basicsize = sizeof(Struct),                                    \
+                                .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,               \
+                                .tp_dealloc = (destructor)prefix##_dealloc,                        \
+                                .tp_traverse = (traverseproc)prefix##_traverse,                    \
+                                .tp_clear = (inquiry)prefix##_clear
+
 /* An iterator. What `held`, `at` and `option` mean is up to `next`. After an error every read
  * fails, unless it `resumes`: then an error loses nothing. */
 typedef struct Stream {

@@ -306,13 +306,8 @@ static PyObject *combiner_pairs(Table *table, PyObject *unused) {
 }
 
 static PyTypeObject CombinerType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native.Combiner",
-    .tp_basicsize = sizeof(Table),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    COLLECTED_TYPE("Combiner", Table, table),
     .tp_new = combiner_new,
-    .tp_dealloc = (destructor)table_dealloc,
-    .tp_traverse = (traverseproc)table_traverse,
-    .tp_clear = (inquiry)table_clear,
     .tp_as_sequence = &sized,
     .tp_members = members,
     .tp_methods = (PyMethodDef[]){{"fill", (PyCFunction)combiner_fill, METH_O, NULL},
@@ -492,13 +487,8 @@ static PyObject *grouper_last_key(Table *table, PyObject *unused) {
 }
 
 static PyTypeObject GrouperType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native.Grouper",
-    .tp_basicsize = sizeof(Table),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    COLLECTED_TYPE("Grouper", Table, table),
     .tp_new = grouper_new,
-    .tp_dealloc = (destructor)table_dealloc,
-    .tp_traverse = (traverseproc)table_traverse,
-    .tp_clear = (inquiry)table_clear,
     .tp_as_sequence = &sized,
     .tp_members = members,
     .tp_methods = (PyMethodDef[]){{"fill", (PyCFunction)grouper_fill, METH_O, NULL},

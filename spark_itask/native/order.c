@@ -174,13 +174,8 @@ static void merge_dealloc(Merge *merge) {
 }
 
 static PyTypeObject MergeType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native.Merge",
-    .tp_basicsize = sizeof(Merge),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    COLLECTED_TYPE("Merge", Merge, merge),
     .tp_new = merge_new,
-    .tp_dealloc = (destructor)merge_dealloc,
-    .tp_traverse = (traverseproc)merge_traverse,
-    .tp_clear = (inquiry)merge_clear,
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = (iternextfunc)merge_next,
 };

@@ -119,13 +119,8 @@ static PyMethodDef methods[] = {
 };
 
 static PyTypeObject OutputIteratorType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native.OutputIterator",
-    .tp_basicsize = sizeof(OutputIterator),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    COLLECTED_TYPE("OutputIterator", OutputIterator, output),
     .tp_new = output_new,
-    .tp_dealloc = (destructor)output_dealloc,
-    .tp_traverse = (traverseproc)output_traverse,
-    .tp_clear = (inquiry)output_clear,
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = (iternextfunc)output_next,
     .tp_methods = methods,

@@ -114,13 +114,8 @@ static PyMemberDef members[] = {
 };
 
 static PyTypeObject SliceIteratorType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native.SliceIterator",
-    .tp_basicsize = sizeof(SliceIterator),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    COLLECTED_TYPE("SliceIterator", SliceIterator, slice),
     .tp_new = slice_new,
-    .tp_dealloc = (destructor)slice_dealloc,
-    .tp_traverse = (traverseproc)slice_traverse,
-    .tp_clear = (inquiry)slice_clear,
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = (iternextfunc)slice_next,
     .tp_members = members,

@@ -32,12 +32,7 @@ static void stream_dealloc(Stream *stream) {
 }
 
 static PyTypeObject StreamType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "spark_itask._native.Stream",
-    .tp_basicsize = sizeof(Stream),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
-    .tp_dealloc = (destructor)stream_dealloc,
-    .tp_traverse = (traverseproc)stream_traverse,
-    .tp_clear = (inquiry)stream_clear,
+    COLLECTED_TYPE("Stream", Stream, stream),
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = (iternextfunc)stream_next,
 };
