@@ -41,7 +41,7 @@ setup(
         Extension(
             f"{package}._native",
             sources,
-            depends=[*sorted(glob(f"{package}/native/*.h")), "_spark_plugin/portable_hash.h"],
+            depends=[*sorted(glob(f"{package}/native/*.h")), *sorted(glob("_spark_plugin/*.h"))],
             include_dirs=["_spark_plugin"],
             extra_compile_args=[*FLAGS, "-fno-strict-aliasing", *STRICT, *SANITIZE],
             extra_link_args=SANITIZE,

@@ -1,21 +1,11 @@
 #include "itask.h"
 
+#include "raise_from_cause.h"
+
 void itask_disarm_stop_iteration(void) {
-    if (!PyErr_ExceptionMatches(PyExc_StopIteration)) return;
-    PyObject *type, *cause, *traceback;
-    PyErr_Fetch(&type, &cause, &traceback);
-    PyErr_NormalizeException(&type, &cause, &traceback);
-    if (traceback) PyException_SetTraceback(cause, traceback);
-    PyObject *error = PyObject_CallFunction(
-        PyExc_RuntimeError, "s", "a key function, a comparison or a merge raised StopIteration");
-    if (error) {
-        PyException_SetCause(error, Py_NewRef(cause));
-        PyErr_SetObject(PyExc_RuntimeError, error);
-    }
-    Py_XDECREF(error);
-    Py_DECREF(type);
-    Py_DECREF(cause);
-    Py_XDECREF(traceback);
+    if (PyErr_ExceptionMatches(PyExc_StopIteration))
+        raise_from_cause(PyExc_RuntimeError,
+                         "a key function, a comparison or a merge raised StopIteration");
 }
 
 PyObject *itask_failed_before(void) {

@@ -6,19 +6,6 @@ PyObject *DamagedError;
 NAMES(X)
 #undef X
 
-void raise_from_cause(PyObject *kind, const char *message) {
-    PyObject *type, *cause, *traceback;
-    PyErr_Fetch(&type, &cause, &traceback);
-    PyErr_NormalizeException(&type, &cause, &traceback);
-    if (traceback) PyException_SetTraceback(cause, traceback);
-    PyObject *error = PyObject_CallFunction(kind, "s", message);
-    if (error) {
-        PyException_SetCause(error, Py_XNewRef(cause));
-        PyErr_SetObject(kind, error);
-    }
-    Py_XDECREF(error), Py_XDECREF(type), Py_XDECREF(cause), Py_XDECREF(traceback);
-}
-
 static PyMethodDef functions[] = {
     {"sweep", pages_sweep, METH_NOARGS, NULL},
     {"pinned", pages_pinned, METH_NOARGS, NULL},

@@ -4,6 +4,7 @@
 #include "layout.h"
 
 #include "format.h"
+#include "raise_from_cause.h"
 
 /* subspace.c */
 extern PyObject *subspace[ADDRESSES];
@@ -75,14 +76,11 @@ extern PyObject *DamagedError;
 #define NAMES(X)                                                                                   \
     X(__dict__)                                                                                    \
     X(__fields__)                                                                                  \
-    X(__reduce_ex__) X(__setstate__) X(address) X(append) X(classify) X(error) X(extend) X(place)  \
-        X(unpack)
+    X(__reduce_ex__)                                                                               \
+    X(__setstate__) X(address) X(append) X(classify) X(error) X(extend) X(place) X(unpack)
 #define X(name) extern PyObject *name_##name;
 NAMES(X)
 #undef X
-
-/* Raises a new error. One that is set already becomes its cause. */
-void raise_from_cause(PyObject *kind, const char *message);
 
 /* Whether the error that is set tells of the process, and not of the value in hand. */
 static inline bool error_is_fatal(void) {
