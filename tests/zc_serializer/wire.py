@@ -99,7 +99,7 @@ class Wire:
         with without_extension() if self.route in ("portable", "decoder") else nullcontext():
             reader = ShuffleReader(self, self.counts.update)
             if self.route.endswith("copied"):
-                extension.native.bound_waste(0)
+                extension.native.bound(0)
             yield reader.read(data for to, data in self.handles if to == reducer)
 
     def receive(self, reducer=0):

@@ -42,14 +42,13 @@ def bound_pinning() -> None:
         return
     import resource
 
-    most = 2 * max_staged()
-    extension.native.bound_waste(most)
+    waste = most = 2 * max_staged()
     limits = map(resource.getrlimit, (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     if any(soft != resource.RLIM_INFINITY for soft, _ in limits):
         most = _PINNED_UNDER_A_LIMIT
     elif collector.is_allowed() and extension.native.hook_frees():
         most = sys.maxsize
-    extension.native.bound_pinned(most)
+    extension.native.bound(waste, most)
 
 
 def _after_collection(phase: str, info: dict[str, int]) -> None:

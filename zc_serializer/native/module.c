@@ -9,8 +9,7 @@ NAMES(X)
 static PyMethodDef functions[] = {
     {"sweep", pages_sweep, METH_NOARGS, NULL},
     {"pinned", pages_pinned, METH_NOARGS, NULL},
-    {"bound_waste", pages_bound_waste, METH_O, NULL},
-    {"bound_pinned", pages_bound_pinned, METH_O, NULL},
+    {"bound", pages_bound, METH_VARARGS, NULL},
     {"hook_frees", hook_frees, METH_NOARGS, NULL},
     {0},
 };

@@ -40,8 +40,7 @@ void block_retire(Block *block);  /* something may */
 bool may_pin(void);
 PyObject *pages_sweep(PyObject *module, PyObject *unused);
 PyObject *pages_pinned(PyObject *module, PyObject *unused);
-PyObject *pages_bound_waste(PyObject *module, PyObject *bound);
-PyObject *pages_bound_pinned(PyObject *module, PyObject *bound);
+PyObject *pages_bound(PyObject *module, PyObject *args);
 bool much_is_pinned(void); /* needs no GIL */
 bool sample_is_released(void);
 void recycle_released(void);

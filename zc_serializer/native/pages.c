@@ -266,18 +266,8 @@ PyObject *pages_pinned(PyObject *module, PyObject *unused) {
     return Py_BuildValue("kkk", pinned_blocks, pinned_bytes, live_bytes);
 }
 
-static PyObject *set_bound(size_t *bound, PyObject *value) {
-    size_t bytes = PyLong_AsSize_t(value);
-    if (PyErr_Occurred()) return NULL;
-    *bound = bytes;
-    Py_RETURN_NONE;
-}
-
-PyObject *pages_bound_waste(PyObject *module, PyObject *bound) {
-    return set_bound(&waste_bound, bound);
-}
-PyObject *pages_bound_pinned(PyObject *module, PyObject *bound) {
-    return set_bound(&pinned_bound, bound);
+PyObject *pages_bound(PyObject *module, PyObject *args) {
+    return PyArg_ParseTuple(args, "k|k", &waste_bound, &pinned_bound) ? Py_NewRef(Py_None) : NULL;
 }
 
 void block_spare_at_exit(Block *block) {
