@@ -1,6 +1,7 @@
 """Wires a keyed shuffle into PySpark, whose private names it checks first. For the driver."""
 
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -32,7 +33,7 @@ def mismatch(also_needed: Mapping[str, str]) -> str:
         )
         if found is None:
             return f"it has no {path}"
-        used = getattr(getattr(found, "__code__", None), "co_names", ())
+        used = getattr(getattr(inspect.unwrap(found), "__code__", None), "co_names", ())
         if missing := sorted(set(names.split()) - set(used)):
             return f"{path} has no {missing[0]}"
     return ""

@@ -67,12 +67,14 @@ def stats(sc: Any) -> Stats:
     return TaskCounters.freeze(total.value) if total else Stats()
 
 
-def expect_unordered() -> None:
-    """For when such a function is defined: `repartition` itself may be the first to pickle it."""
+def expect_unordered(pickling: bool = False) -> None:
+    """Also for when such a function is defined: `repartition` may be the first to pickle it."""
     if hasattr(sys.modules.get("pyspark"), "RDD"):  # Spark Connect's client package has none
-        from spark_itask.spark.unordered import patch_coalesce
+        from spark_itask.spark import unordered
 
-        patch_coalesce()
+        unordered.patch()
+        if pickling:
+            unordered.pickled.unordered = True
 
 
 class TaskConfig:
@@ -88,8 +90,7 @@ class TaskConfig:
         context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
         sc = getattr(context, "_active_spark_context", None)
         if sc and not self._ordered:
-            expect_unordered()
-            sc._itask_unordered = True
+            expect_unordered(pickling=True)
         return with_version_check(_deliver, _application(sc) if sc else {})
 
 

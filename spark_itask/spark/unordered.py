@@ -6,31 +6,61 @@ the whole stage again, or fails the job if results have already been used.
 """
 
 import functools
+import threading
 from typing import Any
 
 from pyspark import RDD
 
+from _spark_plugin.shuffle import rdd_module
+
+pickled = threading.local()
+"""TaskConfig sets `unordered` here while PySpark pickles a stage that has such a task."""
+
 
 @functools.cache
-def patch_coalesce() -> None:
-    """Does nothing for an application until it sends such a task to its executors."""
-    stock = RDD.coalesce
+def patch() -> None:
+    """Notes the JVM's RDD of each such stage, and protects a `repartition` that reads one."""
+    stock_coalesce, stock_jrdd = RDD.coalesce, rdd_module.PipelinedRDD._jrdd.fget
 
-    @functools.wraps(stock)
+    @functools.wraps(stock_jrdd)
+    def jrdd(stage: Any) -> Any:
+        pickled.unordered = False
+        built = stock_jrdd(stage)
+        if pickled.unordered:
+            vars(stage.ctx).setdefault("_itask_unordered", set()).add(built.id())
+        return built
+
+    @functools.wraps(stock_coalesce)
     def coalesce(self: Any, numPartitions: Any, shuffle: Any = False) -> Any:
-        result = stock(self, numPartitions, shuffle)
+        result = stock_coalesce(self, numPartitions, shuffle)
         return safe_to_retry(self, result, numPartitions) if shuffle else result
 
-    RDD.coalesce = coalesce  # type: ignore[method-assign]
+    RDD.coalesce, rdd_module.PipelinedRDD._jrdd = coalesce, property(jrdd)  # type: ignore[method-assign]
+
+
+def _reads_any(jvm_rdd: Any, ids: set[int]) -> bool:
+    """Spark knows by itself what follows a shuffle, and a checkpoint is not computed again."""
+    waiting, seen = [jvm_rdd], set()
+    while waiting:
+        if (number := (rdd := waiting.pop()).id()) in seen or rdd.isCheckpointed():
+            continue
+        if number in ids:
+            return True
+        seen.add(number)
+        dependencies = rdd.dependencies()
+        for dependency in map(dependencies.apply, range(dependencies.size())):
+            if dependency.getClass().getSimpleName() != "ShuffleDependency":
+                waiting.append(dependency.rdd())
+    return False
 
 
 def safe_to_retry(rdd: Any, repartitioned: Any, partitions: int) -> Any:
     sc, serializer = rdd.ctx, repartitioned._jrdd_deserializer
-    if not getattr(sc, "_itask_unordered", False) or rdd._is_barrier():
-        return repartitioned
-    if rdd.is_checkpointed and rdd.getCheckpointFile():  # the way out that Spark's error names
+    if not hasattr(sc, "_itask_unordered") or rdd._is_barrier():
         return repartitioned
     spark, frames = sc._jvm.org.apache.spark, rdd._reserialize(serializer)._jrdd
+    if not _reads_any(frames.rdd(), sc._itask_unordered):
+        return repartitioned
     # An RDD is as unordered as its parents, and a shuffle with no partitions has no task to run.
     nothing = spark.api.java.JavaPairRDD.fromJavaRDD(sc._jsc.emptyRDD())
     parents = [frames.rdd(), nothing.partitionBy(spark.HashPartitioner(0)).rdd()]

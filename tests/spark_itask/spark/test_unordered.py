@@ -5,8 +5,9 @@ import types
 
 import pytest
 
+import zc_serializer.spark.driver
 from spark_itask import ITask, interruptible
-from spark_itask.application import OPERATORS, application
+from spark_itask.application import OPERATORS, ZC, application
 
 
 def level(rdd):
@@ -15,15 +16,18 @@ def level(rdd):
 
 @pytest.mark.spark
 @pytest.mark.smoke
-@pytest.mark.parametrize("conf", [{}, OPERATORS], ids=["decorator alone", "operators"])
+@pytest.mark.parametrize("conf", [{}, {**OPERATORS, **ZC}], ids=["decorator alone", "both"])
 def test_repartition_after_key_is_retried_as_after_a_shuffle(conf, tmp_path):
     with application(conf) as sc:
         numbers = sc.parallelize(range(100), 2)
         plain = numbers.mapPartitions(interruptible(list)).repartition(3)
         keyed = numbers.mapPartitions(interruptible(list, key=abs)).repartition(3)
         assert level(keyed) == level(numbers.groupBy(abs).repartition(3)) == "INDETERMINATE"
-        assert level(plain) == "UNORDERED"
+        assert level(plain) == level(numbers.repartition(3)) == "UNORDERED"
+        cached = numbers.mapPartitions(interruptible(list, key=abs)).cache()
+        assert level(numbers.union(cached).map(str).repartition(3)) == "INDETERMINATE"
         assert keyed.glom().collect() == plain.glom().collect()
+        assert zc_serializer.spark.driver.is_on(sc) == bool(conf)
         sc.setCheckpointDir(str(tmp_path))
         saved = numbers.mapPartitions(interruptible(list, key=abs))
         saved.checkpoint()
