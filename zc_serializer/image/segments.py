@@ -8,7 +8,7 @@ from zc_serializer.image import extension
 
 _MAX_STAGING = 32 << 20
 _MIN_STAGING = 512 << 10
-_PINNED_UNDER_A_LIMIT = 1 << 20
+_MAX_PINNED_UNNOTICED = 1 << 20
 _next_sweep = 0.0
 
 
@@ -35,18 +35,20 @@ def max_staged() -> int:
 def bound_pinning() -> None:
     """Sets how much a reader may pin before it hands out ordinary objects.
 
-    Dropped records free their segment only once that is noticed. Under a hard limit that may be too
-    late, since NumPy and the like allocate where no hook can see, so next to nothing is pinned.
+    Dropped records free their segment once the hook on `free` notices. It can miss that, and under
+    a hard limit the user's next allocation would then fail, so there only a little is pinned.
     """
     if extension.MISSING:
         return
     import resource
 
     waste = most = 2 * max_staged()
+    hooked = collector.is_allowed() and extension.native.hook_frees()
     limits = map(resource.getrlimit, (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    if any(soft != resource.RLIM_INFINITY for soft, _ in limits):
-        most = _PINNED_UNDER_A_LIMIT
-    elif collector.is_allowed() and extension.native.hook_frees():
+    mapped, data = (soft != resource.RLIM_INFINITY for soft, _ in limits)
+    if data or (mapped and not hooked):
+        most = _MAX_PINNED_UNNOTICED
+    elif hooked and not mapped:
         most = sys.maxsize
     extension.native.bound(waste, most)
 
