@@ -5,6 +5,7 @@ AddressSanitizer and UBSan. By default a failed build leaves the portable route.
 """
 
 import os
+import shutil
 from glob import glob
 from pathlib import Path
 
@@ -21,6 +22,10 @@ class BuildWithHook(build_py):
     """Puts the .pth file at the top of site-packages, in editable installs too."""
 
     def run(self) -> None:
+        if not self.editable_mode:
+            # An earlier release's build in this checkout would add its modules to the wheel.
+            for package in self.packages:
+                shutil.rmtree(Path(self.build_lib, package), ignore_errors=True)
         super().run()
         install = self.get_finalized_command("install")
         top = Path(install.install_lib if self.editable_mode else self.build_lib)
