@@ -80,6 +80,21 @@ def _wrap_worker(worker: "Any") -> None:
     worker.TaskContext._has_eval_type = True
 
 
+def _wrap_main_worker() -> None:
+    """The module has yet to define anything, so this waits for the first step of its one task."""
+    try:
+        from pyspark import worker_util
+        from pyspark.worker_util import check_python_version
+    except ImportError:
+        return
+
+    def wrapping(*args: "Any", **kwargs: "Any") -> "Any":
+        _wrap_worker(sys.modules["__main__"])
+        return check_python_version(*args, **kwargs)
+
+    worker_util.check_python_version = wrapping
+
+
 class _Finder:
     """Lets the other finders load PySpark's context or worker module, then wraps it."""
 
@@ -102,6 +117,12 @@ class _Loader:
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
+
+    def get_code(self, name: str) -> "Any":
+        """For `python -m pyspark.worker`, which Spark runs if it uses no daemon."""
+        if name == _WORKER_MODULE:
+            _wrap_main_worker()
+        return self._loader.get_code(name)
 
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader

@@ -81,8 +81,8 @@ def _describe(context: Any) -> Task:
 def _reads_batches(context: Any) -> bool:
     """Whether it is a mapInPandas or a mapInArrow. An RDD's records may be frames, but stay whole.
 
-    The start-up hook has the worker say so. A worker without the hook or the daemon knows only
-    whether its task is part of a DataFrame's query.
+    The start-up hook has the worker say so. A worker without the hook knows only whether its task
+    is part of a DataFrame's query.
     """
     from pyspark.rdd import PythonEvalType
 
