@@ -1,8 +1,12 @@
-"""The manual against the product. A page's Python blocks run in order, with `spark` and `sc`."""
+"""The manual against the product. A page's Python blocks run in order, with `spark` and `sc`.
+
+The examples of release 0.1's manual must still run too.
+"""
 
 import ast
 import dataclasses
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,14 +14,19 @@ import pytest
 import spark_itask
 import zc_serializer
 from spark_itask.application import OPERATORS, ZC, application
-from spark_itask.runtime.counters import Stats
+from spark_itask.runtime.counters import Stats, TaskCounters
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+OLD_PAGES = sorted(ROOT.glob("tests/release_0_1/manual/*.md"))
 
 
 def read(name):
     return (ROOT / name).read_text("utf-8")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def examples(page):
@@ -36,20 +45,33 @@ def strings():
     return {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
 
 
-@pytest.mark.spark
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
-def test_examples(page, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def session():
     from pyspark.sql import SparkSession
 
     conf = {**ZC, **OPERATORS, "spark.sql.shuffle.partitions": "2"}
     with application(conf) as sc, SparkSession(sc) as spark:
-        monkeypatch.chdir(tmp_path)
-        names = {"__name__": "__main__", "spark": spark, "sc": sc}
-        for example in examples(page):
-            exec(compile(example, str(page), "exec"), names)
+        yield spark
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.fixture
+def spark(session):
+    """The pages share one application, and each finds its counters at zero."""
+    sc = session.sparkContext
+    sc._itask_counters.value, sc._zc_application.counts.value = TaskCounters(), Counter()
+    return session
+
+
+@pytest.mark.spark
+@pytest.mark.parametrize("page", [*filter(examples, PAGES + OLD_PAGES)], ids=name_of)
+def test_examples(page, spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__", "spark": spark, "sc": spark.sparkContext}
+    for example in examples(page):
+        exec(compile(example, str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", read(page)):
         file = page.parent / target if target else page
