@@ -53,7 +53,8 @@ def test_every_key_exists(name, sparks_keys):
 
 
 @pytest.mark.spark
-def test_local():
+def test_local(monkeypatch):
+    monkeypatch.delenv("SPARK_HOME")  # as after pip install
     done = spark_itask("doctor", "--properties-file", CONF / "local.conf")
     assert done.returncode == 0, done
     assert re.search(r"serializer +on\n.*route +exchange", done.stdout, re.DOTALL)

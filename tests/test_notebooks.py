@@ -6,7 +6,6 @@ import pytest
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 TINY = {"1-tour": 0.005, "2-itask": 0.0005, "3-zcot": 0.002, "4-tpch": 0.005}
-each = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 def outputs(notebook):
@@ -17,7 +16,7 @@ def has_a_plot(notebook):
     return any("image/png" in output.get("data", ()) for output in outputs(notebook))
 
 
-@each
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_is_saved_with_the_outputs_of_one_whole_run(path):
     notebook = json.loads(path.read_text("utf-8"))
     counts = [cell["execution_count"] for cell in notebook["cells"] if cell["cell_type"] == "code"]
@@ -29,8 +28,12 @@ def test_it_is_saved_with_the_outputs_of_one_whole_run(path):
         assert not re.search(r"(?<![\w.])/[a-z]+/\w", text), "a path of the machine that ran it"
 
 
-@each
 @pytest.mark.spark
+@pytest.mark.parametrize(
+    "path",
+    [NOTEBOOKS[0], *(pytest.param(path, marks=pytest.mark.slow) for path in NOTEBOOKS[1:])],
+    ids=lambda path: path.stem,
+)
 def test_it_runs(path):
     """Each notebook checks its own results against stock or DuckDB."""
     from scripts.run_notebooks import execute

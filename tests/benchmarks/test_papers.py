@@ -17,6 +17,7 @@ def test_answers_may_differ_only_in_a_floats_last_digits():
             answers.check(wrong, [("a", Decimal("0.3"), 3)], "it")
 
 
+@pytest.mark.slow(in_ci=True)
 def test_the_join_gets_each_order_with_its_items():
     rows = list(islice(paper_data.records("hash join", None, None), 9))
     assert [row[:2] for row in rows] == [(1, 0), *[(1, 1)] * 6, (2, 0), (2, 1)]

@@ -75,6 +75,7 @@ def test_the_papers_word_count(lines, lengths):
     assert sorted(output) == sorted(Counter(" ".join(lines).split()).items())
 
 
+@pytest.mark.slow(in_ci=True)
 def test_the_papers_word_count_under_a_real_limit():
     def job():
         counts = word_count(f"the {i % 400_000:060}" for i in range(800_000))

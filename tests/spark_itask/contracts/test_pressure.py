@@ -5,7 +5,9 @@ import sqlite3
 import time
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from operator import add, itemgetter
+from types import SimpleNamespace
 
 import pytest
 from pyspark.resultiterable import ResultIterable
@@ -20,7 +22,10 @@ from spark_itask.spark.stages import run
 from tests.spark_itask.forcing import MB, in_child
 
 SPARE = 48 * MB
-pytestmark = pytest.mark.skipif(not kernel.NATIVE, reason="too slow on the portable route")
+pytestmark = [
+    pytest.mark.skipif(not kernel.NATIVE, reason="too slow on the portable route"),
+    pytest.mark.slow(in_ci=True),
+]
 
 
 def texts(count, length=200):
@@ -225,10 +230,8 @@ def test_a_partition_computed_twice_comes_out_the_same():
 
 
 def test_a_key_larger_than_memory_streams_through_one_call():
-    counters = interruptible(
-        lambda rows: Counter(key for key, _ in rows).items(), key=itemgetter(0)
-    )
-    output, _ = in_child(lambda: dict(counters(("hot", row) for row in texts(200_000, 900))), SPARE)
+    count = interruptible(lambda rows: Counter(key for key, _ in rows).items(), key=itemgetter(0))
+    output, _ = in_child(lambda: dict(count(("hot", row) for row in texts(200_000, 900))), SPARE)
     assert output == {"hot": 200_000}
 
 
@@ -294,12 +297,19 @@ def test_a_worker_that_fills_its_limit_with_small_objects_does_not_spin():
 def test_useless_collections_are_pressure():
     @interruptible
     def collecting(numbers):
-        monitor.LONG_COLLECTION = 0.0
         for number in numbers:
             gc.collect()
             time.sleep(0.002)
             yield number
 
-    output, stats = in_child(lambda: list(collecting(range(6))))
+    def job():
+        # By this clock a full collection takes a second, and nothing else takes any time.
+        ends = []
+        gc.callbacks.insert(0, lambda phase, info: ends.append((phase, info["generation"])))
+        clock = partial(ends.count, ("stop", 2))
+        monitor.time = SimpleNamespace(thread_time=clock, monotonic=clock)
+        return list(collecting(range(6)))
+
+    output, stats = in_child(job)
     assert output == list(range(6))
     assert stats.counters["interrupts by pressure"]

@@ -154,12 +154,12 @@ def merge_whole(loops, pairs):
 
 
 @call
-def gate_whole(loops, pairs):
-    return lambda: list(iterator(loops, pairs))
+def slice_iterator_whole(loops, pairs):
+    return lambda: list(slice_iterator(loops, pairs))
 
 
 @call
-def outflow_whole(loops, pairs):
+def output_iterator_whole(loops, pairs):
     return lambda: list(output_iterator(loops, pairs))
 
 
@@ -319,7 +319,7 @@ def test_an_iterator_read_on_after_an_error_raises_or_is_right(
         except RuntimeError as error:
             assert outcome and "earlier error" in str(error), nth
             assert got == wanted[: len(got)], nth
-        else:  # an iterator's reader answers for the error that the iterator has noted
+        else:  # a SliceIterator's reader answers for the error that it has noted
             assert got == wanted or is_out_of_memory(kernel, getattr(records, "error", 0)), nth
     assert raised
     record_property("runs", nth)

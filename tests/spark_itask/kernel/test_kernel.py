@@ -211,7 +211,7 @@ def test_a_cycle_through_an_iterator_is_freed(loops, kind):
 
 
 @both
-def test_a_gate_remembers_a_memory_error_that_follows_another_error(loops):
+def test_a_slice_iterator_remembers_a_memory_error_that_follows_another_error(loops):
     def fail(error):
         raise error
 
@@ -225,7 +225,7 @@ def test_a_gate_remembers_a_memory_error_that_follows_another_error(loops):
 
 @pytest.mark.parametrize("waiting", [0, 1])
 @pytest.mark.parametrize("check", [lambda *_: True, lambda *_: False, lambda *_: 1 / 0])
-def test_a_gate_without_memory_keeps_the_record_or_the_error(check, waiting):
+def test_a_slice_iterator_without_memory_keeps_the_record_or_the_error(check, waiting):
     for nth in range(12):
         source = iter(["first"])
         pending = [next(source) for _ in range(waiting)]
@@ -242,7 +242,9 @@ def test_the_extension_and_its_twins_have_the_same_names():
         for name, value in vars(module).items()
         if getattr(value, "__module__", None) == module.__name__ and not name.startswith("_")
     }
-    assert twins - {"staying_failed"} == {name for name in vars(native) if not name.startswith("_")}
+    assert twins - {"as_pair", "staying_failed"} == {
+        name for name in vars(native) if not name.startswith("_")
+    }
 
 
 @both
@@ -272,6 +274,7 @@ def test_the_sampler_sees_a_peak_that_has_passed():
     assert now < before + (32 << 20) < peak
 
 
+@pytest.mark.slow(in_ci=True)
 def test_every_contract_holds_without_the_extension():
     here = Path(__file__).parents[1]
     files = [here / name for name in ("contracts/test_contracts.py", "api/test_decorator.py")]

@@ -37,8 +37,14 @@ def probes_a_lookup(keys):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_keys_of_any_stride_take_few_probes(shape):
-    for stride in [1, 2016, 46_368, 832_040, 1 << 32, 1 << 50, *STRIDES[::5] * (shape == "int")]:
+    for stride in [1, 2016, 46_368, 832_040, 1 << 32, 1 << 50]:
         assert probes_a_lookup([SHAPES[shape](i * stride) for i in range(COUNT)]) < 4, stride
+
+
+@pytest.mark.slow(in_ci=True)
+def test_ints_of_many_strides_take_few_probes():
+    for stride in STRIDES[::5]:
+        assert probes_a_lookup([i * stride for i in range(COUNT)]) < 4, stride
 
 
 @pytest.mark.slow
@@ -58,7 +64,7 @@ def test_consecutive_ints_hardly_collide():
 
 @pytest.mark.parametrize("loops", [native, portable], ids=["native", "portable"])
 @pytest.mark.parametrize("stride", [1, 2016, 46_368, 832_040, 1 << 32, 1 << 48])
-def test_keys_are_dealt_evenly_and_a_bucket_spreads_again(loops, stride):
+def test_keys_are_spread_evenly_and_a_bucket_spreads_again(loops, stride):
     pairs = [(i * stride, None) for i in range(COUNT)]
     for salt in range(2):
         buckets = [row[1] for row in loops.hash_partition(pairs, 0, None, salt, 8)]

@@ -30,6 +30,12 @@ MB = 10**6
 TEXT = "x" * MB
 
 
+def weigh_by(kind, sizer):
+    """In both kernels."""
+    for own in kernel, weights:
+        own.weigh_by(kind, sizer)
+
+
 class Document:
     def __init__(self, body, title="a title"):
         self.body, self.title = body, title
@@ -151,7 +157,7 @@ def test_a_graph_is_weighed_by_a_bounded_number_of_its_parts(weigh):
         pass
 
     asked, draw = [], random.Random(1).sample
-    kernel.weigh_by(Probe, lambda _: asked.append(1) or 8)
+    weigh_by(Probe, lambda _: asked.append(1) or 8)
     nodes = [[Probe()] for _ in range(20_000)]
     for node in nodes:
         node += draw(nodes, 5)
@@ -204,7 +210,7 @@ def test_a_container_may_be_emptied_while_it_is_weighed(weigh, kind):
     class Part:
         pass
 
-    kernel.weigh_by(Part, lambda _: container.clear() or 5000)
+    weigh_by(Part, lambda _: container.clear() or 5000)
     container = kind(Part() for _ in range(5000))
     assert weigh(container) > 0 and not container
 
@@ -217,7 +223,7 @@ def test_an_error_during_a_weighing_reaches_the_caller(error):
     def fail(_):
         raise error
 
-    kernel.weigh_by(Part, fail)
+    weigh_by(Part, fail)
     pairs, combiner, grouper = [(1, [Part()])], kernel.Combiner(None, None), kernel.Grouper(1)
     combiner.fill(iter(pairs))
     grouper.fill(kernel.tag(iter(pairs), 0, False))

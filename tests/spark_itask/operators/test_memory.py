@@ -31,7 +31,11 @@ def jobs():
     return benchmarks.operators_memory
 
 
-@pytest.mark.parametrize("conf", [OPERATORS, {**OPERATORS, **ZC}], ids=["alone", "both"])
+@pytest.mark.parametrize(
+    "conf",
+    [pytest.param(OPERATORS, marks=pytest.mark.slow), {**OPERATORS, **ZC}],
+    ids=["alone", "both"],
+)
 def test_a_fifth_of_each_job_in_far_less_memory(jobs, conf):
     with application({**conf, "spark.executor.pyspark.memory": "140m"}, "local[1]") as sc:
         for name in CASES:

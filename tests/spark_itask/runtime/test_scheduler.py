@@ -38,7 +38,7 @@ def test_running_tasks_share_what_idle_workers_leave():
     assert decide(row(1), others, 300, NOW).available == 100
 
 
-def test_a_newcomer_waits_until_a_claim_has_shrunk():
+def test_a_newcomer_waits_until_a_reservation_has_shrunk():
     assert not decide(row(2), [row(1, reserved=285)], 300, NOW).run
     assert decide(row(2), [row(1, reserved=150)], 300, NOW).available == 140
 
@@ -144,6 +144,7 @@ def test_worker_killed_with_spills_open_gives_back_its_share_and_its_files(tmp_p
     assert sorted(os.listdir(tmp_path)) == ["holding-1", "spark-itask.workers"]
 
 
+@pytest.mark.slow(in_ci=True)
 def test_too_many_workers_for_the_budget_all_finish(tmp_path):
     children = [start(work, tmp_path, attempt) for attempt in range(1, 7)]
     results = [finish(*child) for child in children]

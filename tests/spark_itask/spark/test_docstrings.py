@@ -9,7 +9,10 @@ pytestmark = pytest.mark.spark
 
 @pytest.mark.parametrize(
     "conf",
-    [OPERATORS, {**OPERATORS, **ZC, "spark.itask.forceInterrupts": "true"}],
+    [
+        pytest.param(OPERATORS, marks=pytest.mark.slow),
+        {**OPERATORS, **ZC, "spark.itask.forceInterrupts": "true"},
+    ],
     ids=["alone", "interrupted with the serializer"],
 )
 def test_the_examples_in_the_docstrings_of_rdd(conf):

@@ -99,6 +99,37 @@ class TestUnderACap:
             rows.mapPartitions(interruptible(list, key=itemgetter(0))).count()
 
 
+def assert_only_a_dataframes_batches_are_cut(spark):
+    """Under forced interrupts. One worker may run all three jobs."""
+
+    @interruptible
+    def lengths(frames):
+        for frame in frames:
+            yield frame[:1].assign(id=len(frame))
+
+    def frames(_):
+        import pandas as pd
+
+        return [pd.DataFrame({"id": range(100)})] * 3
+
+    table = spark.range(100, numPartitions=1)
+    cut = [row.id for row in table.mapInPandas(lengths, table.schema).collect()]
+    assert sum(cut) == 100 and len(cut) > 1
+    rdd = spark.sparkContext.range(1, numSlices=1).flatMap(frames).mapPartitions(lengths)
+    whole = rdd.map(lambda frame: int(frame.id[0]))
+    assert whole.collect() == [100] * 3
+    # Here the RDD's task is part of a DataFrame's query.
+    assert [row.value for row in spark.createDataFrame(whole, "long").collect()] == [100] * 3
+
+
+def test_only_a_dataframes_batches_are_cut_without_the_daemon():
+    from pyspark.sql import SparkSession
+
+    conf = {"spark.itask.forceInterrupts": "true", "spark.python.use.daemon": "false"}
+    with application(conf, "local[1]") as sc, SparkSession(sc) as spark:
+        assert_only_a_dataframes_batches_are_cut(spark)
+
+
 class TestForced:
     @pytest.fixture(scope="class")
     @classmethod
@@ -201,6 +232,10 @@ class TestForced:
         assert stats(spark).functions["sort"].bytes_spilled
         assert check(decorated, frame.limit(12), batches="arrow")
 
+    @pytest.mark.smoke
+    def test_only_a_dataframes_batches_are_cut(self, spark):
+        assert_only_a_dataframes_batches_are_cut(spark)
+
     def test_check_takes_an_rdd(self, spark):
         lines = spark.sparkContext.parallelize(["a b", "b c", "a"], 1)
         with pytest.raises(AssertionError, match="count_words does not keep"):
@@ -229,11 +264,11 @@ class TestSharedBudget:
 
     @pytest.fixture
     def hog(self, directory):
-        """Publishes a row in the executor's worker_table: by default, one that parks every task."""
+        """Publishes a row in the executor's worker table: by default, one that parks every task."""
         worker_table = WorkerTable(directory.split(",")[0])
 
         def publish(own=None):
-            busy = Row(-2, State.RUNNING, claim=300 * MB, need=300 * MB, progressed=float("inf"))
+            busy = Row(-2, State.RUNNING, reserved=300 * MB, need=300 * MB, progressed=float("inf"))
             with worker_table.exchange(own or busy) as others:
                 return [row.state for row in others if row.state != State.IDLE]
 

@@ -53,10 +53,10 @@ def test_a_group_on_disk_outlives_its_task_as_plain_values(sc, tmp_path):
 
 
 def test_a_repartitioned_rdd_is_even_and_can_be_zipped(sc):
-    dealt = sc.range(50_000, numSlices=1).repartition(4)
-    sizes = dealt.glom().map(len).collect()
+    spread = sc.range(50_000, numSlices=1).repartition(4)
+    sizes = spread.glom().map(len).collect()
     assert sum(sizes) == 50_000 and max(sizes) < 1.03 * min(sizes)
-    assert dealt.zip(dealt.map(operator.neg)).map(sum).distinct().collect() == [0]
+    assert spread.zip(spread.map(operator.neg)).map(sum).distinct().collect() == [0]
 
 
 def test_a_result_can_be_read_in_part_or_by_threads(sc):

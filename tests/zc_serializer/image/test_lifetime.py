@@ -222,7 +222,7 @@ class Lifetimes(RuleBasedStateMachine):
 
 
 TestLifetimes = Lifetimes.TestCase
-TestLifetimes.settings = settings(max_examples=max(40, settings().max_examples // 5))
+TestLifetimes.settings = settings(max_examples=settings().max_examples * 2 // 5)
 
 
 @forms

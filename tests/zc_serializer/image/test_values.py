@@ -47,7 +47,7 @@ def test_keys_are_placed_by_portable_hash(records, reducers):
 
 
 @pytest.mark.parametrize("route", ["image", "compact"])
-@settings(max_examples=max(40, settings().max_examples // 5))
+@settings(max_examples=settings().max_examples * 2 // 5)
 @given(immutables)
 def test_a_received_value_can_be_sent_on(route, value):
     once = cross((value, value), route)

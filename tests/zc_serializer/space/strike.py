@@ -119,7 +119,7 @@ def executor_of(worker):
 
 
 def kill_agents():
-    both = started("space.supervisor")
+    both = started("space.agent.supervisor")
     agents = [process for process in both if process.parent() in both]
     assert agents
     for agent in agents:
@@ -127,7 +127,7 @@ def kill_agents():
 
 
 def kill_server(_):
-    (server,) = started("space.metadata_server")
+    (server,) = started("space.driver.metadata_server")
     server.kill()
 
 

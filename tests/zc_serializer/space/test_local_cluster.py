@@ -25,6 +25,15 @@ pytestmark = pytest.mark.spark
 MASTER = "local-cluster[2,1,1024]"
 APART = {"spark.shuffle.readHostLocalDisk": "false"}
 TOGETHER = {"spark.shuffle.readHostLocalDisk": "true"}  # local-cluster's default is false
+# The default run has each fault in one phase. The other phases are long forms.
+QUICK = {
+    "job_cancelled": "write",
+    "worker_killed": "read",
+    "agent_killed": "write",
+    "chunk_deleted": "between",
+    "chunk_damaged": "between",
+    "executor_killed": "read",
+}
 
 
 @pytest.fixture(scope="module")
@@ -104,14 +113,23 @@ class TestExecutorsThatFetch:
         assert strike.answer(strike.source(sc).mapPartitions(limited)) == expected
         assert any("File too large" in reason for reason in zc_serializer.stats(sc).fallbacks)
 
-    @pytest.mark.parametrize("phase", PHASES)
-    @pytest.mark.parametrize("fault", strike.FAULTS)
+    @pytest.mark.parametrize(
+        ("fault", "phase"),
+        [
+            pytest.param(fault, phase, marks=() if QUICK[fault] == phase else pytest.mark.slow)
+            for fault in strike.FAULTS
+            for phase in PHASES
+        ],
+    )
     def test_fault(self, sc, expected, tmp_path, fault, phase):
         assert strike.survive(sc, tmp_path, fault, phase) == expected
 
     def test_metadata_server_gone_during_the_write(self, sc, expected, tmp_path):
         assert Job(sc, tmp_path, "write").run(strike.kill_server) == expected
         assert zc_serializer.stats(sc).fallbacks[route.NO_SERVER]
+        # The agent gave this reason to the worker.
+        codes = zc_serializer.stats(sc).fallback_codes
+        assert codes[route.NO_SERVER] == route.NO_SERVER.code.value != "other"
 
 
 class TestExecutorsThatShareFiles:
@@ -126,7 +144,9 @@ class TestExecutorsThatShareFiles:
         stats = zc_serializer.stats(sc)
         assert stats.exchange_records and not stats.inline_records and not stats.fetched_bytes
 
-    @pytest.mark.parametrize("fault", ["chunk_damaged", "executor_killed"])
+    @pytest.mark.parametrize(
+        "fault", ["chunk_damaged", pytest.param("executor_killed", marks=pytest.mark.slow)]
+    )
     def test_fault_between_the_stages(self, sc, expected, tmp_path, fault):
         assert strike.survive(sc, tmp_path, fault, "between") == expected
 
@@ -141,7 +161,7 @@ def test_local_fails_clearly_and_the_next_action_recovers(expected, tmp_path):
         assert digests.collect() == expected
 
 
-@pytest.mark.parametrize("with_jvm", [False, True])
+@pytest.mark.parametrize("with_jvm", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_driver_killed(tmp_path, with_jvm):
     script = f"""
 from spark_itask.application import ZC, application

@@ -120,7 +120,7 @@ def test_a_request_waits_for_room_in_the_agents_backlog(executor):
     assert request.answer(20) == (None, -1)
 
 
-def test_keeper_killed(executor):
+def test_supervisor_killed(executor):
     table, (extent,), _ = executor.run_map(1, b"old")
     successor = executor.agent()
     executor.supervisor.kill()
@@ -132,7 +132,7 @@ def test_keeper_killed(executor):
     assert not os.path.exists(executor.dirs.path)
 
 
-def test_an_executor_elects_one_keeper(executor):
+def test_an_executor_elects_one_supervisor(executor):
     with executor.inside():
         assert start_supervisor(executor.config.encode(), executor.jvm.pid) is None
 

@@ -62,6 +62,7 @@ def test_executors_on_one_host_share_files(tmp_path):
         assert not index.exists()
 
 
+@pytest.mark.slow(in_ci=True)
 @settings(max_examples=30)
 @given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 48), max_size=20)), max_size=8))
 def test_any_order_of_hints_and_reads(served, steps):
@@ -84,6 +85,7 @@ def test_a_reducer_fetches_only_its_own_extents_and_each_once(served):
     assert reader.fetched_bytes == sum(map(len, payloads[2::3]))
 
 
+@pytest.mark.slow(in_ci=True)
 def test_bytes_in_flight_are_bounded_and_mapped_copies_stay(pair):
     owner, other = pair
     payloads = [bytes([i]) * (MB - 5) for i in range(120)]
@@ -100,6 +102,7 @@ def test_bytes_in_flight_are_bounded_and_mapped_copies_stay(pair):
     assert mapping[:] == payloads[1]
 
 
+@pytest.mark.slow(in_ci=True)
 def test_extents_that_are_never_opened_do_not_stop_prefetching(pair):
     owner, other = pair
     table, extents, _ = owner.run_map(1, *[bytes([i]) * MB for i in range(30)])
@@ -113,6 +116,7 @@ def test_extents_that_are_never_opened_do_not_stop_prefetching(pair):
     assert get(reader, table, extents[0]) == bytes(MB)
 
 
+@pytest.mark.slow(in_ci=True)
 def test_the_server_knows_who_holds_copies(pair):
     owner, other = pair
     table, (extent,), _ = owner.run_map(1, b"x")
@@ -131,6 +135,7 @@ def test_copies_go_to_memory_when_the_disk_is_full(tmp_path):
     assert os.read(Copies([str(tmp_path)]).make(set(), fill), 10) == b"fetched"
 
 
+@pytest.mark.slow(in_ci=True)
 @pytest.mark.parametrize("victim", [0, 1], ids=["owner's", "reader's"])
 def test_agent_killed_during_fetch(pair, victim):
     owner, other = pair
@@ -143,6 +148,7 @@ def test_agent_killed_during_fetch(pair, victim):
     assert index.exists()
 
 
+@pytest.mark.slow(in_ci=True)
 def test_a_busy_server_is_waited_for_and_still_answers_probes():
     turn = threading.Event()
 
@@ -180,6 +186,7 @@ def test_a_silent_owner_is_given_up_long_before_a_busy_one(served, tmp_path):
             agent.resume()
 
 
+@pytest.mark.slow(in_ci=True)
 def test_an_owner_that_comes_back_on_another_port_is_found(pair):
     owner, other = pair
     table, (extent,), _ = owner.run_map(1, b"moved")
@@ -206,6 +213,7 @@ def test_chunk_deleted_between_the_stages(pair):
     assert not index.exists() and unharmed.exists()
 
 
+@pytest.mark.slow(in_ci=True)
 def test_executor_killed_between_the_stages(pair):
     owner, other = pair
     table, (extent,), index = owner.run_map(1, b"x")
@@ -227,6 +235,7 @@ def test_an_agent_that_cannot_start_again_costs_only_its_maps(tmp_path, monkeypa
         assert without_chunks.exists() and owner.writer(3).reason == route.NO_AGENT
 
 
+@pytest.mark.slow(in_ci=True)
 def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
     owner, other = pair
     _, _, index = owner.run_map(1, b"x")
@@ -270,6 +279,7 @@ def test_an_agent_without_a_port_writes_no_chunk(tmp_path):
             assert executor.writer(1).reason == route.NO_PORT
 
 
+@pytest.mark.slow(in_ci=True)
 def test_ports_can_be_set_and_two_applications_never_meet(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         first = taken.getsockname()[1]

@@ -42,6 +42,7 @@ def test_the_example_programs(capsys):
     assert all(sent for _, sent in ours.values())
 
 
+@pytest.mark.slow
 def test_the_examples_in_rdds_docstrings():
     from tests.rdd_doctests import regressions
 

@@ -79,6 +79,7 @@ def test_a_context_with_its_own_serializer_stays_stock():
         assert not routed(sc)
         [reason] = zc_serializer.stats(sc).fallbacks
         assert "MarshalSerializer" in reason
+        assert zc_serializer.stats(sc).fallback_codes == {reason: "own_serializer"}
 
 
 @pytest.mark.spark
@@ -106,7 +107,9 @@ def test_an_unwritable_directory_sends_the_shuffle_inline_with_one_warning(tmp_p
     with pytest.warns(PluginWarning, match="Did you mean spark.zc.route"), application(conf) as sc:
         shuffled = sc.range(9000, numSlices=3).map(lambda i: (i, str(i))).partitionBy(2)
         assert sorted(shuffled.collect()) == [(i, str(i)) for i in range(9000)]
-        assert zc_serializer.stats(sc).inline_records == 9000
+        stats = zc_serializer.stats(sc)
+    assert stats.inline_records == 9000
+    assert stats.fallback_codes == dict.fromkeys(stats.fallbacks, "chunk_directory") != {}
     assert caplog.text.count("change spark.zc.dir") == 1
 
 
@@ -123,7 +126,7 @@ def test_workers_without_the_extension_take_the_portable_route(tmp_path, caplog)
 
 
 @pytest.mark.spark
-@pytest.mark.parametrize("way", ["conf", "properties-file"])
+@pytest.mark.parametrize("way", [pytest.param("conf", marks=pytest.mark.slow), "properties-file"])
 def test_by_spark_submit_with_no_import(way, tmp_path):
     script, properties = tmp_path / "job.py", tmp_path / "spark.conf"
     script.write_text(
