@@ -4,15 +4,12 @@ import spark_itask
 from spark_itask.application import OPERATORS, ZC
 from tests import rdd_doctests
 
-pytestmark = pytest.mark.spark
+pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
     "conf",
-    [
-        pytest.param(OPERATORS, marks=pytest.mark.slow),
-        {**OPERATORS, **ZC, "spark.itask.forceInterrupts": "true"},
-    ],
+    [OPERATORS, {**OPERATORS, **ZC, "spark.itask.forceInterrupts": "true"}],
     ids=["alone", "interrupted with the serializer"],
 )
 def test_the_examples_in_the_docstrings_of_rdd(conf):
