@@ -200,8 +200,11 @@ def test_a_pickle_hook_that_empties_its_list_does_no_harm():
             return int, ()
 
     items = [Emptying(), *map(str, range(1000, 1100))]
-    # From 3.14 pickle refuses a list that changes, and the second try finds it empty.
-    assert cross(items) == ([0] if sys.version_info < (3, 14) else [])
+    if sys.version_info < (3, 14):
+        assert cross(items) == [0]
+    else:  # as pickle itself refuses a list that changes
+        with pytest.raises(RuntimeError, match="list changed size"):
+            cross(items)
 
 
 def test_stop_iteration_from_a_class_does_not_end_the_segment():

@@ -74,12 +74,18 @@ def test_keys_and_values_arrive_where_and_as_stock_brings_them(sc, route):
     assert zc_serializer.stats(sc).pickled_records == 0
 
 
-def test_under_a_hard_limit_a_reducer_that_holds_its_pairs_gets_copies(sc, route):
+@pytest.mark.smoke
+def test_a_reducer_holds_pairs_with_no_heap_blocks(sc, route):
+    def blocks_a_record(records):
+        before = sys.getallocatedblocks()
+        held = list(records)
+        yield (sys.getallocatedblocks() - before) / len(held), len(held)
+
     pairs = sc.range(400_000, numSlices=2).map(lambda i: (f"key{i}", i))
-    before = zc_serializer.stats(sc).copied_segments
     with sending(sc, route, 400_000):
-        assert pairs.partitionBy(2).glom().map(len).sum() == 400_000
-    assert zc_serializer.stats(sc).copied_segments > before
+        measured = pairs.partitionBy(2).mapPartitions(blocks_a_record).collect()
+    assert sum(held for _, held in measured) == 400_000
+    assert max(blocks for blocks, _ in measured) <= 0.2
 
 
 @once
