@@ -13,13 +13,13 @@ from spark_itask.errors import BrokenPromiseError, brief
 from spark_itask.runtime.scale_loop import ScaleLoop
 from spark_itask.spill.buckets import Bucket, Buckets, by_hash
 from spark_itask.spill.merge_by_key import merge_by_key
+from spark_itask.spill.packed_runs import PackedRuns, Row
 from spark_itask.spill.sorted_runs import SortedRuns
-from spark_itask.spill.spill_file import BATCH, SpillFile
+from spark_itask.spill.spill_file import BATCH, SMALL_BATCH, SpillFile
 
 DICT_ITEMS: type = type({}.items())
 _INDEX_ENTRY = 28  # bytes a pair, in `fold_packed`
-Row = tuple[int, Any, Any]
-"""A key's first position, the key, and its merged value."""
+_UNPACKED = 8  # bytes of objects for a packed byte, in a list of numbers
 
 
 class _DeclinedError(Exception):
@@ -34,6 +34,7 @@ class MergeTable:
         self._loop, self._merge = loop, merge
         self._table: dict[Any, Any] = {}
         self._buckets: Buckets | None = None
+        self._packed_runs = PackedRuns(loop, merge)
         self._keys_are_comparable = True  # by their packed bytes, as far as is known
         self._failure: BaseException | None = None
         self._misfits: dict[int, int] = {}  # by depth, the first weight that did not fit
@@ -82,12 +83,12 @@ class MergeTable:
             return iter(self._table.items())
         self.serialize()
         rows = merge_by_key(self._loop, self._buckets, self._merge_bucket, self._part_weight)
-        if self._heavy:
-            heavy = (self._heavy_file.read(*place)[0][0] for _, *place in sorted(self._heavy))
-            rows = kernel.Merge((rows, heavy), itemgetter(0), False)
-        return map(itemgetter(1, 2), rows)
+        heavy = (self._heavy_file.read(*place)[0][0] for _, *place in sorted(self._heavy))
+        return self._packed_runs.pairs(rows, heavy)
 
     def _merge_bucket(self, bucket: Bucket, runs: SortedRuns) -> bool:
+        if self._packed_runs.is_full:
+            runs.add(chain.from_iterable(self._light_batches(self._packed_runs.rows())))
         # Buckets that were filled together are alike, and a merge that fails is work wasted.
         misfit = self._misfits.get(bucket.depth, math.inf)
         alike = bucket.divisible and bucket.weight > 0.9 * misfit
@@ -108,26 +109,31 @@ class MergeTable:
         return max(int(bucket.weight / self._packed_need(bucket)), self._loop.budget.room // 4)
 
     def _merge_packed(self, bucket: Bucket, runs: SortedRuns) -> bool:
-        """Adds the bucket's merged pairs as a run by first position, if the quick way will do."""
-        if self._packed_need(bucket) > 1:
+        """Adds the bucket's keys to the runs, if the quick way will do.
+
+        It declines a key that may not fit, since only `_merge_in_dict` can watch a value grow.
+        """
+        if (need := self._packed_need(bucket)) > 1:
+            return False
+        try:
+            folded = kernel.fold_packed(*bucket.batches.read_packed(), self._merge, SMALL_BATCH)
+        except MemoryError:
+            return False
+        self._keys_are_comparable = folded is not None
+        if folded is None:
+            return False
+        groups, rows, largest = folded
+        if largest > self._loop.budget.room * max((1 - need) / _UNPACKED, 1 / 32):
             return False
         heavy_before = len(self._heavy)
         try:
-            runs.add(chain.from_iterable(self._packed_batches(bucket)))
+            if largest > SMALL_BATCH:
+                runs.add(chain.from_iterable(_declining(self._light_batches(rows))))
         except _DeclinedError:
             del self._heavy[heavy_before:]
             return False
+        self._packed_runs.add(groups)
         return True
-
-    def _packed_batches(self, bucket: Bucket) -> Iterator[list[Row]]:
-        """Declines a key that may not fit, since only `_merge_in_dict` can watch a value grow."""
-        with suppress(MemoryError):
-            folded = kernel.fold_packed(*bucket.batches.read_packed(), self._merge)
-            self._keys_are_comparable = folded is not None
-            if folded and folded[1] <= self._loop.budget.room // 32:
-                yield from self._light_batches(folded[0])
-                return
-        raise _DeclinedError
 
     def _merge_in_dict(self, bucket: Bucket, runs: SortedRuns) -> bool:
         """Like `_merge_packed`, for any keys and any number of pairs whose merged values fit."""
@@ -151,12 +157,20 @@ class MergeTable:
         while batch := kernel.take(rows, BATCH)[0]:
             has_heavy = max(map(kernel.weigh, map(itemgetter(2), batch))) > BATCH
             yield list(filter(self._is_light, batch)) if has_heavy else batch
+            del batch
 
     def _is_light(self, row: Row) -> bool:
         """Sets a heavy row aside."""
         if (weight := kernel.weigh(row[2])) > BATCH:
             self._heavy.append((row[0], *self._heavy_file.write([row], weight)))
         return weight <= BATCH
+
+
+def _declining(batches: Iterator[list[Row]]) -> Iterator[list[Row]]:
+    with suppress(MemoryError):
+        yield from batches
+        return
+    raise _DeclinedError
 
 
 def _name_heaviest(table: dict[Any, Any], firsts: bytearray) -> str:

@@ -8,7 +8,9 @@ import time
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import reduce
 from itertools import chain, count, islice
+from operator import itemgetter
 from typing import Any
 
 import psutil
@@ -297,12 +299,61 @@ def unpack_lazily(data: bytes, /) -> Iterator[Any]:
     return iter(unpack(memoryview(data)))
 
 
-def fold_packed(
-    data: bytes, positions: bytes, merge: Callable[[Any, Any], Any], /
-) -> tuple[Iterator[tuple[int, Any, Any]], int] | None:
-    """Merges packed batches of pairs, under 2 GB in all, with 28 more bytes of memory a pair.
+def pack_partition(
+    source: Iterator[Any],
+    position: int,
+    key: Callable[[Any], Any] | None,
+    fanout: int,
+    size: int,
+    write: Callable[[int, bytes, bytes, int, int | None], None],
+    /,
+) -> list[Any]:
+    """`hash_partition` with salt 0 and `pack` in one, through a buffer of `size` bytes a bucket.
 
-    Returns each key's (first position, key, merged value), in order and built when asked for, and
-    the most bytes that one key's pairs have. None if keys cannot be compared by their bytes.
+    It calls `write` with the rows of `hash_partition`, their records packed. How many go in one
+    call is open. It stops at a record that cannot be packed or whose key gives a TypeError, and
+    returns that in a list, having written all those before it.
+    """
+    for at, record in enumerate(source, position):
+        if (packed := pack([record])) is None:
+            return [record]
+        try:
+            ((index, _, places, weight, only_hash),) = hash_partition([record], at, key, 0, fanout)
+        except TypeError:
+            return [record]
+        write(index, packed, places, weight, only_hash)
+    return []
+
+
+def fold_packed(
+    data: bytes, positions: bytes, merge: Callable[[Any, Any], Any], most: int, /
+) -> tuple[Iterator[bytes], Iterator[tuple[int, Any, Any]], int] | None:
+    """Groups packed batches of pairs, under 2 GB in all, with 28 more bytes of memory a pair.
+
+    A key whose pairs have up to `most` bytes becomes the group (first position, key, value, ...),
+    in packed batches that end once they have `most` bytes. Any other key becomes the row (first
+    position, key, merged value). Returns the batches and the rows, each in order and made when
+    asked for, and the most bytes that one key's pairs have. None if keys cannot be compared by
+    their bytes.
     """
     return None
+
+
+def merge_packed(
+    runs: tuple[Iterator[bytes | tuple[int, Any, Any]], ...],
+    merge: Callable[[Any, Any], Any],
+    positions: bool,
+    /,
+) -> Iterator[tuple[Any, ...]]:
+    """Merges runs of the batches and rows of `fold_packed` by position, and each group's values.
+
+    It gives (key, merged value), or with `positions` rows.
+    """
+
+    def groups(run: Iterator[Any]) -> Iterator[tuple[Any, ...]]:
+        for item in run:
+            yield from unpack(memoryview(item)) if isinstance(item, bytes) else [item]
+
+    merged = heapq.merge(*map(groups, runs), key=itemgetter(0))
+    start = 0 if positions else 1
+    return staying_failed((*group[start:2], reduce(merge, group[2:])) for group in merged)

@@ -2,38 +2,14 @@
  * The bytes are only ever read by the process that wrote them, after their checksum. */
 #include "codec.h"
 
-enum { SHARED = 16, MAX_COPIED = 1 << 20, HEADER = 48 };
-enum { DONE = 0, FAILED = -1, UNSUPPORTED = 1 };
+enum { MAX_COPIED = 1 << 20, HEADER = 48 };
 
-typedef struct {
-    PyObject *bytes;
-    char *at, *end;
-    PyObject *shared[SHARED]; /* this record's mutable containers that it may hold again */
-    int sharing;
-    Py_ssize_t copied; /* the bytes of its texts and tuples that it may hold again */
-} Writer;
-
-static __attribute__((noinline)) int grow(Writer *writer, Py_ssize_t more) {
-    Py_ssize_t used = writer->at - PyBytes_AS_STRING(writer->bytes);
+int codec_grow(Writer *writer, Py_ssize_t more) {
+    Py_ssize_t used = written(writer);
     Py_ssize_t size = used + more + (used < 1 << 20 ? used : used / 8) + 64;
     if (_PyBytes_Resize(&writer->bytes, size)) return FAILED;
     writer->at = PyBytes_AS_STRING(writer->bytes) + used;
     writer->end = PyBytes_AS_STRING(writer->bytes) + size;
-    return DONE;
-}
-
-/* Writes a tag, a length unless it is negative, and `size` bytes. */
-static inline int put(Writer *writer, char tag, Py_ssize_t length, const void *data, size_t size) {
-    if ((size_t)(writer->end - writer->at) < size + 10 && grow(writer, size + 10)) return FAILED;
-    char *at = writer->at;
-    *at++ = tag;
-    if (length >= 0) *at++ = (char)(length < LONG_LENGTH ? length : LONG_LENGTH);
-    if (length >= LONG_LENGTH) {
-        memcpy(at, &length, sizeof length);
-        at += sizeof length;
-    }
-    if (size) memcpy(at, data, size);
-    writer->at = at + size;
     return DONE;
 }
 
@@ -111,6 +87,31 @@ static int write_value(Writer *writer, PyObject *value, int depth, int shared) {
     return UNSUPPORTED;
 }
 
+int codec_open(Writer *writer, Py_ssize_t size) {
+    if (!(writer->bytes = PyBytes_FromStringAndSize(NULL, size + 64))) return FAILED;
+    writer->at = PyBytes_AS_STRING(writer->bytes);
+    writer->end = writer->at + size + 64;
+    writer->count = 0;
+    return put(writer, LIST, LONG_LENGTH, NULL, 0); /* the long form, for any count to go in */
+}
+
+int codec_write(Writer *writer, PyObject *record) {
+    Py_ssize_t before = written(writer);
+    writer->copied = writer->sharing = 0;
+    int status = write_value(writer, record, 0, 0);
+    if (status == UNSUPPORTED) writer->at = PyBytes_AS_STRING(writer->bytes) + before;
+    writer->count += status == DONE;
+    return status;
+}
+
+PyObject *codec_close(Writer *writer) {
+    memcpy(PyBytes_AS_STRING(writer->bytes) + 2, &writer->count, sizeof writer->count);
+    _PyBytes_Resize(&writer->bytes, written(writer));
+    PyObject *batch = writer->bytes;
+    writer->bytes = NULL;
+    return batch;
+}
+
 /* The records of a bucket lie far apart, and so do their fields. */
 static inline void prefetch_fields(PyObject *record) {
     for (Py_ssize_t i = 0; PyTuple_CheckExact(record) && i < Py_MIN(Py_SIZE(record), 4); i++) {
@@ -121,24 +122,19 @@ static inline void prefetch_fields(PyObject *record) {
 
 static PyObject *pack(PyObject *module, PyObject *batch) {
     if (!PyList_Check(batch)) return PyErr_Format(PyExc_TypeError, "pack() needs a list");
-    Py_ssize_t count = PyList_GET_SIZE(batch), size = 64 + 32 * count;
-    Writer writer = {.bytes = PyBytes_FromStringAndSize(NULL, size)};
-    if (!writer.bytes) return NULL;
-    writer.at = PyBytes_AS_STRING(writer.bytes);
-    writer.end = writer.at + size;
-    int status = put(&writer, LIST, count, NULL, 0);
+    Py_ssize_t count = PyList_GET_SIZE(batch);
+    Writer writer;
+    int status = codec_open(&writer, 32 * count);
     for (Py_ssize_t i = 0; !status && i < count; i++) {
         if (i + 16 < count) __builtin_prefetch(PyList_GET_ITEM(batch, i + 16));
         if (i + 8 < count) prefetch_fields(PyList_GET_ITEM(batch, i + 8));
-        writer.copied = writer.sharing = 0;
-        status = write_value(&writer, PyList_GET_ITEM(batch, i), 0, 0);
+        status = codec_write(&writer, PyList_GET_ITEM(batch, i));
     }
     if (status) {
         Py_XDECREF(writer.bytes);
         return status == FAILED ? NULL : Py_NewRef(Py_None);
     }
-    _PyBytes_Resize(&writer.bytes, writer.at - PyBytes_AS_STRING(writer.bytes));
-    return writer.bytes;
+    return codec_close(&writer);
 }
 
 static PyObject *read_value(Reader *reader, int depth);
@@ -242,8 +238,7 @@ static PyObject *unpack_next(Stream *stream) {
 static PyObject *unpack_lazily(PyObject *module, PyObject *data) {
     if (!PyBytes_Check(data)) return PyErr_Format(PyExc_TypeError, "unpack_lazily() needs bytes");
     Reader reader = {PyBytes_AS_STRING(data), PyBytes_AS_STRING(data) + PyBytes_GET_SIZE(data)};
-    char tag;
-    Py_ssize_t count = get(&reader, &tag, 1) && tag == LIST ? get_length(&reader, 1) : -1;
+    Py_ssize_t count = open_sequence(&reader);
     PyObject *stream = count < 0 ? malformed() : stream_new(unpack_next, data, NULL, count);
     if (stream) {
         ((Stream *)stream)->at = reader.at - PyBytes_AS_STRING(data);

@@ -81,4 +81,5 @@ int order_init(PyObject *module);
 int hashing_init(PyObject *module);
 int codec_init(PyObject *module);
 int packed_fold_init(PyObject *module);
+int packed_merge_init(PyObject *module);
 int operators_init(PyObject *module);

@@ -1,8 +1,8 @@
-/* Folds pairs that are still packed. Equal keys are found by their bytes and linked in chains, so
- * the objects of only one key exist at a time, and they stay in the cache. */
+/* Groups pairs that are still packed. Equal keys are found by their bytes and linked in chains. A
+ * short chain is copied as it is, for packed_merge.c. A long one is merged here. */
 #include "codec.h"
 
-enum { DATA, POSITIONS, PAIRS, MERGE }; /* what the stream holds */
+enum { DATA, POSITIONS, PAIRS, MERGE, MOST }; /* what the stream holds */
 enum { COMPARABLE, INCOMPARABLE, MALFORMED };
 enum { AHEAD = 8 };
 
@@ -12,7 +12,8 @@ typedef struct {
         uint32_t hash; /* until it is linked */
         uint32_t next; /* the next pair with its key, or 0 */
     };
-    uint32_t bytes; /* of itself and the rest of its chain; 0 once an earlier pair leads to it */
+    uint32_t bytes : 31;  /* of itself and the rest of its chain */
+    uint32_t follows : 1; /* an earlier pair leads to it */
 } Pair;
 
 typedef struct {
@@ -53,12 +54,6 @@ static int skip(Reader *reader, int depth) {
     return verdict;
 }
 
-/* The length of the list or tuple that starts here, or -1. */
-static inline Py_ssize_t open_sequence(Reader *reader) {
-    char tag;
-    return get(reader, &tag, 1) && (tag == LIST || tag == TUPLE) ? get_length(reader, 1) : -1;
-}
-
 static int locate(const char *data, Py_ssize_t size, Pair *pairs, Py_ssize_t count) {
     Py_hash_t (*hash)(const void *, Py_ssize_t) = PyHash_GetFuncDef()->hash;
     Reader reader = {data, data + size};
@@ -75,6 +70,7 @@ static int locate(const char *data, Py_ssize_t size, Pair *pairs, Py_ssize_t cou
             pairs->hash = (uint32_t)hash(key, reader.at - key);
             if (skip(&reader, 2) == MALFORMED) return MALFORMED;
             pairs->bytes = reader.at - key;
+            pairs->follows = 0;
         }
     }
     return count ? MALFORMED : COMPARABLE;
@@ -106,60 +102,88 @@ static Py_ssize_t link_pairs(const char *data, Pair *pairs, Py_ssize_t count) {
         slot->taken_by = i + 1;
         if (pair->next) {
             pair->bytes += pairs[pair->next].bytes;
-            pairs[pair->next].bytes = 0;
+            pairs[pair->next].follows = 1;
         }
-        largest = Py_MAX(largest, pair->bytes);
+        largest = Py_MAX(largest, (uint32_t)pair->bytes);
     }
     PyMem_Free(slots);
     return largest;
 }
 
-static PyObject *read_at(Stream *stream, uint32_t offset) {
+static inline Reader reader_at(Stream *stream, uint32_t offset) {
     const char *data = PyBytes_AS_STRING(stream->held[DATA]);
-    return codec_read(&(Reader){data + offset, data + PyBytes_GET_SIZE(stream->held[DATA])}, 2);
+    return (Reader){data + offset, data + PyBytes_GET_SIZE(stream->held[DATA])};
 }
 
-static PyObject *merge_chain(Stream *stream, const Pair *pairs, const Pair *pair) {
-    PyObject *merged = read_at(stream, pair->value);
-    while (merged && pair->next) {
-        pair = &pairs[pair->next];
-        PyObject *both[] = {merged, read_at(stream, pair->value)};
-        merged = both[1] ? PyObject_Vectorcall(stream->held[MERGE], both, 2, NULL) : NULL;
-        Py_DECREF(both[0]);
-        Py_XDECREF(both[1]);
-    }
-    return merged;
+static inline int64_t position_of(Stream *stream, Py_ssize_t index) {
+    int64_t position;
+    memcpy(&position, PyBytes_AS_STRING(stream->held[POSITIONS]) + 8 * index, 8);
+    return position;
 }
 
-/* `at` is the first pair that may lead a chain, and `option` their count. An error leaves `at`. */
-static PyObject *next_row(Stream *stream) {
+/* In both streams `at` is the first pair that may lead a chain, and `option` their count. */
+static PyObject *next_long_row(Stream *stream) {
     const Pair *pairs = (const Pair *)PyBytes_AS_STRING(stream->held[PAIRS]);
-    Py_ssize_t at = stream->at;
-    for (; at < stream->option; at++) {
-        if (at + 2 * AHEAD < stream->option) {
-            __builtin_prefetch(&pairs[pairs[at + 2 * AHEAD].next]);
-            __builtin_prefetch(PyBytes_AS_STRING(stream->held[DATA]) +
-                               pairs[pairs[at + AHEAD].next].value);
-        }
-        if (pairs[at].bytes) break;
-    }
+    Py_ssize_t most = PyLong_AsSsize_t(stream->held[MOST]), at = stream->at;
+    while (at < stream->option && (pairs[at].follows || pairs[at].bytes <= most)) at++;
     if (at == stream->option) return NULL;
-    int64_t first;
-    memcpy(&first, PyBytes_AS_STRING(stream->held[POSITIONS]) + 8 * at, 8);
-    PyObject *value = merge_chain(stream, pairs, &pairs[at]);
-    PyObject *key = value ? read_at(stream, pairs[at].key) : NULL;
-    PyObject *position = key ? PyLong_FromLongLong(first) : NULL;
+    stream->at = at + 1;
+    Reader reader = reader_at(stream, pairs[at].key);
+    PyObject *key = codec_read(&reader, 2), *value = key ? codec_read(&reader, 2) : NULL;
+    for (uint32_t next = pairs[at].next; value && next; next = pairs[next].next) {
+        reader = reader_at(stream, pairs[next].value);
+        value = merge_next_value(stream->held[MERGE], value, &reader);
+    }
+    PyObject *position = value ? PyLong_FromLongLong(position_of(stream, at)) : NULL;
     PyObject *row = position ? PyTuple_Pack(3, position, key, value) : NULL;
     Py_XDECREF(position);
     Py_XDECREF(key);
     Py_XDECREF(value);
-    if (row) stream->at = at + 1;
     return row;
 }
 
+/* Writes a chain as the tuple (position, key, value, ...). */
+static int copy_chain(Writer *writer, const char *data, const Pair *pairs, const Pair *pair,
+                      int64_t position) {
+    Py_ssize_t length = 3;
+    for (uint32_t next = pair->next; next; next = pairs[next].next) length++;
+    if (put(writer, TUPLE, length, NULL, 0) || put(writer, INT64, -1, &position, 8)) return FAILED;
+    for (uint32_t from = pair->key;; pair = &pairs[pair->next], from = pair->value) {
+        uint32_t end = pair->key + pair->bytes - (pair->next ? pairs[pair->next].bytes : 0);
+        if (put_bytes(writer, data + from, end - from)) return FAILED;
+        if (!pair->next) break;
+    }
+    writer->count++;
+    return DONE;
+}
+
+static PyObject *next_short_groups(Stream *stream) {
+    const char *data = PyBytes_AS_STRING(stream->held[DATA]);
+    const Pair *pairs = (const Pair *)PyBytes_AS_STRING(stream->held[PAIRS]);
+    Py_ssize_t most = PyLong_AsSsize_t(stream->held[MOST]), at = stream->at;
+    Writer writer;
+    if (codec_open(&writer, most + most / 8)) return NULL;
+    for (; at < stream->option && (!writer.count || written(&writer) < most); at++) {
+        if (at + 2 * AHEAD < stream->option) {
+            __builtin_prefetch(&pairs[pairs[at + 2 * AHEAD].next]);
+            __builtin_prefetch(data + pairs[pairs[at + AHEAD].next].value);
+        }
+        if (!pairs[at].follows && pairs[at].bytes <= most &&
+            copy_chain(&writer, data, pairs, &pairs[at], position_of(stream, at)))
+            return NULL; /* a writer that could not grow holds nothing */
+    }
+    stream->at = at;
+    if (writer.count) return codec_close(&writer);
+    Py_DECREF(writer.bytes);
+    return NULL;
+}
+
 static PyObject *fold_packed(PyObject *module, PyObject *args) {
-    PyObject *data, *positions, *merge, *result = NULL;
-    if (!PyArg_ParseTuple(args, "SSO", &data, &positions, &merge)) return NULL;
+    PyObject *data, *positions, *merge, *most, *streams[2] = {0}, *result = NULL;
+    if (!PyArg_ParseTuple(args, "SSOO!", &data, &positions, &merge, &PyLong_Type, &most))
+        return NULL;
+    if ((size_t)PyLong_AsSsize_t(most) > INT32_MAX)
+        return PyErr_Format(PyExc_ValueError, "bad size of a batch");
     Py_ssize_t size = PyBytes_GET_SIZE(data), count = PyBytes_GET_SIZE(positions) / 8, largest;
     if (size > INT32_MAX || count > size) return malformed();
     PyObject *index = PyBytes_FromStringAndSize(NULL, count * sizeof(Pair));
@@ -168,15 +192,18 @@ static PyObject *fold_packed(PyObject *module, PyObject *args) {
     int verdict = locate(PyBytes_AS_STRING(data), size, pairs, count);
     if (verdict != COMPARABLE) {
         result = verdict == MALFORMED ? malformed() : Py_NewRef(Py_None);
-    } else if ((largest = link_pairs(PyBytes_AS_STRING(data), pairs, count)) >= 0) {
-        Stream *rows = (Stream *)stream_new(next_row, data, positions, count);
-        if (rows) {
-            rows->resumes = 1;
-            rows->held[PAIRS] = Py_NewRef(index);
-            rows->held[MERGE] = Py_NewRef(merge);
-            result = Py_BuildValue("Nn", rows, largest);
+    } else if ((largest = link_pairs(PyBytes_AS_STRING(data), pairs, count)) >= 0 &&
+               (streams[0] = stream_new(next_short_groups, data, positions, count)) &&
+               (streams[1] = stream_new(next_long_row, data, positions, count))) {
+        for (int i = 0; i < 2; i++) {
+            ((Stream *)streams[i])->held[PAIRS] = Py_NewRef(index);
+            ((Stream *)streams[i])->held[MERGE] = Py_NewRef(merge);
+            ((Stream *)streams[i])->held[MOST] = Py_NewRef(most);
         }
+        result = Py_BuildValue("OOn", streams[0], streams[1], largest);
     }
+    Py_XDECREF(streams[0]);
+    Py_XDECREF(streams[1]);
     Py_DECREF(index);
     return result;
 }

@@ -8,7 +8,7 @@ class RecordFormat:
 
     check_every = 1 << 20
     """The weight that may pass between two looks at memory. With 0, every record gets one."""
-    max_buckets = 128
+    max_buckets = 1024
     max_runs = 4096
     """The sorted runs that one pass may merge."""
 

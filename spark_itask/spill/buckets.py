@@ -3,37 +3,45 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from spark_itask import kernel
-from spark_itask.spill.spill_file import Extents, SpillFile
+from spark_itask.spill.spill_file import BATCH, SMALL_BATCH, Extents, Place, SpillFile
 from spark_itask.spill.storage import StorageOwner
 
 FANOUT = 128
+"""The most buckets for records that are partitioned as lists, and so in short batches."""
 HashPartitioner = Callable[
     [list[Any], bytes | int, int, int], Iterable[tuple[int, list[Any], bytes, int, int | None]]
 ]
 
 
-def by_hash(key: Callable[[Any], Any] | None) -> HashPartitioner:
-    """Partitions by `key(record)`, or for None by a pair's first item."""
-    return lambda records, positions, salt, fanout: kernel.hash_partition(
-        records, positions, key, salt, fanout
-    )
+@dataclass(frozen=True)
+class _ByKey:
+    key: Callable[[Any], Any] | None
+    freezes: bool
 
-
-def by_value(key: Callable[[Any], Any]) -> HashPartitioner:
-    """Like `by_hash`, but a key may hold lists, dicts and sets, as the fields of a Row do."""
-
-    def hash_partition(records: list[Any], positions: bytes | int, salt: int, fanout: int) -> Any:
-        with suppress(TypeError):
-            return kernel.hash_partition(records, positions, key, salt, fanout)
+    def __call__(self, records: list[Any], positions: bytes | int, salt: int, fanout: int) -> Any:
+        try:
+            return kernel.hash_partition(records, positions, self.key, salt, fanout)
+        except TypeError:
+            if not self.freezes or (key := self.key) is None:
+                raise
         return kernel.hash_partition(
             records, positions, lambda record: _frozen(key(record)), salt, fanout
         )
 
-    return hash_partition
+
+def by_hash(key: Callable[[Any], Any] | None) -> HashPartitioner:
+    """Partitions by `key(record)`, or for None by a pair's first item."""
+    return _ByKey(key, freezes=False)
+
+
+def by_value(key: Callable[[Any], Any]) -> HashPartitioner:
+    """Like `by_hash`, but a key may hold lists, dicts and sets, as the fields of a Row do."""
+    return _ByKey(key, freezes=True)
 
 
 def _frozen(key: Any) -> Any:
@@ -85,33 +93,68 @@ class Buckets:
         self._owner, self._partitioner, self._depth = owner, partitioner, depth
         most = 4 if owner.forced else max(self._step() >> 14, 8)
         self._fanout = min(fanout, most, owner.format.max_buckets)
+        self._packs = False
         self._file = SpillFile.of(owner)
         self._buckets: dict[int, Bucket] = {}
-        self._position = 0
+        self._position = self._unchecked = 0
 
     def extend(self, records: Iterable[Any]) -> None:
-        source = iter(records)
-        while batch := kernel.take(source, self._step())[0]:
-            self._position += self.add(batch, self._position)
+        source = iter(records) if self._position else self._sized_for(iter(records))
+        while batch := self._next_list(source):
+            self.add(batch, self._position)
             del batch
             self._owner.budget.pressed()
 
-    def add(self, records: list[Any], positions: bytes | int) -> int:
-        """Writes one batch, and returns how many positions it had."""
-        added = 0
+    def add(self, records: list[Any], positions: bytes | int) -> None:
+        """Writes one batch."""
         for index, own, places, weight, only_hash in self._partitioner(
             records, positions, self._depth, self._fanout
         ):
-            bucket = self._buckets.get(index)
-            if bucket is None:
-                bucket = self._buckets[index] = Bucket(self._file, self._depth, only_hash)
-            elif bucket.only_hash != only_hash:
-                bucket.only_hash = None
-            bucket.batches.append(self._file.write(own, weight, places))
-            bucket.weight += weight
-            bucket.count += len(places) // 8
-            added += len(places) // 8
-        return added
+            self._note(index, self._file.write(own, weight, places), places, weight, only_hash)
+
+    def _sized_for(self, source: Iterator[Any]) -> Iterator[Any]:
+        """Chooses the number of buckets from the first records, and gives all the records again.
+
+        Nothing tells how many will follow, so records that can be packed get as many buckets as
+        an eighth of the room has buffers for. A bucket is split only past that many times the room.
+        """
+        owner, head = self._owner, kernel.take(source, BATCH)[0]
+        if head and isinstance(self._partitioner, _ByKey) and kernel.pack(head) is not None:
+            self._packs = True
+            if not owner.forced:
+                self._fanout = min(owner.budget.room // 8 // SMALL_BATCH, owner.format.max_buckets)
+        return chain(iter(head), source)
+
+    def _next_list(self, source: Iterator[Any]) -> list[Any]:
+        """Writes records for as long as they can be packed, and takes a batch of those after."""
+        if not (self._packs and isinstance(self._partitioner, _ByKey)):
+            return kernel.take(source, self._step())[0]
+        left = kernel.pack_partition(
+            source, self._position, self._partitioner.key, self._fanout, SMALL_BATCH, self._write
+        )
+        return left and kernel.take(chain(left, source), self._step())[0]
+
+    def _write(
+        self, index: int, batch: bytes, places: bytes, weight: int, only_hash: int | None
+    ) -> None:
+        self._note(index, self._file.write_packed(batch, weight, places), places, weight, only_hash)
+        self._unchecked += weight
+        if self._unchecked >= self._step():
+            self._unchecked = 0
+            self._owner.budget.pressed()
+
+    def _note(
+        self, index: int, place: Place, places: bytes, weight: int, only_hash: int | None
+    ) -> None:
+        bucket = self._buckets.get(index)
+        if bucket is None:
+            bucket = self._buckets[index] = Bucket(self._file, self._depth, only_hash)
+        elif bucket.only_hash != only_hash:
+            bucket.only_hash = None
+        bucket.batches.append(place)
+        bucket.weight += weight
+        bucket.count += len(places) // 8
+        self._position += len(places) // 8
 
     def finish(self) -> list[Bucket]:
         """The buckets that have records. The file lasts as long as any of them."""

@@ -22,6 +22,8 @@ from spark_itask.spill.storage import StorageOwner
 
 BATCH = 64 << 10
 """The weight of records that are written, and read back, together."""
+SMALL_BATCH = 8 << 10
+"""The bytes of a packed batch, where hundreds of them are in memory at once."""
 Place = tuple[int, int]
 """A batch's offset and length in its file."""
 
@@ -72,11 +74,19 @@ class SpillFile:
 
     def write(self, records: list[Any], weight: int, positions: bytes = b"") -> Place:
         """A failed write leaves earlier batches intact."""
-        packed = kernel.pack(records)
-        body = self._pickle(records) if packed is None else packed
-        self.is_packed &= packed is not None
+        if (packed := kernel.pack(records)) is not None:
+            return self.write_packed(packed, weight, positions)
+        self.is_packed = False
+        return self._write(self._pickle(records), True, weight, positions)
+
+    def write_packed(self, batch: bytes, weight: int, positions: bytes = b"") -> Place:
+        return self._write(batch, False, weight, positions)
+
+    def _write(
+        self, body: bytes | memoryview, is_pickle: bool, weight: int, positions: bytes
+    ) -> Place:
         offset, length = self.size, _HEADER.size + len(positions) + len(body)
-        fields = len(positions), packed is None
+        fields = len(positions), is_pickle
         header = _HEADER.pack(_checksum(offset, *fields, positions, body), *fields)
         counts = self._task.counters.counts[self._name]
         try:
@@ -192,6 +202,11 @@ class Extents:
     @property
     def size(self) -> int:
         return sum(self._places[1::2])
+
+    def packed(self) -> Iterator[bytes]:
+        """The bytes of each batch, in a file that `is_packed`."""
+        for at in range(0, len(self._places), 2):
+            yield bytes(self.file.read_packed(self._places[at], self._places[at + 1])[0])
 
     def read_packed(self) -> tuple[bytes, bytes]:
         """The bytes of all the batches, and all their positions."""
