@@ -170,6 +170,8 @@ class _Run:
             None if options.sorted_by is None else format.order(options.sorted_by, options.reverse)
         )
         records = format.pieces(loop, records, boundary)
+        if key and not order:  # each call's output would be one more run to merge
+            loop.search_for_size()
         calls = ReplayedCalls(loop, call, format) if options.replay else Calls(loop, call)
         outputs = self._iterables(
             calls.keyed(records, key) if key else calls.consecutive(records, boundary)

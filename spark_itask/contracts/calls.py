@@ -89,7 +89,8 @@ def _next_buckets(loop: ScaleLoop, buckets: Buckets, waiting: list[Bucket]) -> l
         waiting += buckets.split(waiting.pop(), cap)
     chosen = [waiting.pop()]
     weight, count = chosen[0].weight, chosen[0].count
-    while waiting and weight + waiting[-1].weight <= cap and count + waiting[-1].count <= length:
+    best = loop.best_weight()
+    while waiting and weight + waiting[-1].weight <= best and count + waiting[-1].count <= length:
         chosen.append(waiting.pop())
         weight, count = weight + chosen[-1].weight, count + chosen[-1].count
     return chosen

@@ -1,6 +1,7 @@
 """The merge= contract: one pair a key, in order of first appearance, however much is spilled."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -44,10 +45,15 @@ class MergeTable:
 
     def update(self, output: Iterable[Any]) -> None:
         manager = self._loop.budget.worker.manager
-        if type(output) is DICT_ITEMS and kernel.weigh(output) > manager.max_held:
-            # Its keys are distinct and it would fill the table, so folding it gains nothing.
+        if type(output) is DICT_ITEMS and (
+            self._buckets is not None or kernel.weigh(output) > manager.max_held
+        ):
+            # Its keys are distinct and the table cannot keep them, so folding it gains little.
             self.serialize()
+            began = time.perf_counter()
             self.spill(output)
+            # Smaller calls spill more pairs, and merging one takes about as long as spilling it.
+            self._loop.search_for_size(seconds_owed=time.perf_counter() - began)
             return
         source = iter(output)
         while pairs := kernel.take(source, BATCH)[0]:
@@ -71,6 +77,8 @@ class MergeTable:
 
     def spill(self, pairs: Iterable[Any]) -> None:
         """Puts pairs straight on disk, after any that are there."""
+        if self._failure:
+            raise self._failure
         self._buckets = self._buckets or Buckets(self._loop, by_hash(None))
         with collector.paused():
             self._buckets.extend(pairs)

@@ -8,6 +8,7 @@ import time
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from functools import reduce
 from itertools import chain, count, islice
 from operator import itemgetter
@@ -18,6 +19,7 @@ import psutil
 from spark_itask.kernel.weights import weigh
 
 Partitioned = tuple[int, list[Any], bytes, int, int | None]
+Write = Callable[[int, bytes, bytes, int, int | None], None]
 
 FAILED_BEFORE = "records were lost to an earlier error"
 _OUT_OF_MEMORY = MemoryError, SystemError  # CPython may lose the first as it unwinds
@@ -299,30 +301,40 @@ def unpack_lazily(data: bytes, /) -> Iterator[Any]:
     return iter(unpack(memoryview(data)))
 
 
-def pack_partition(
-    source: Iterator[Any],
-    position: int,
-    key: Callable[[Any], Any] | None,
-    fanout: int,
-    size: int,
-    write: Callable[[int, bytes, bytes, int, int | None], None],
-    /,
-) -> list[Any]:
+class BucketBuffers:
     """`hash_partition` with salt 0 and `pack` in one, through a buffer of `size` bytes a bucket.
 
-    It calls `write` with the rows of `hash_partition`, their records packed. How many go in one
-    call is open. It stops at a record that cannot be packed or whose key gives a TypeError, and
-    returns that in a list, having written all those before it.
+    `write` is given the rows of `hash_partition`, with their records packed. Any number of records
+    may wait for `flush`, which also frees the buffers. After an error every call fails.
     """
-    for at, record in enumerate(source, position):
-        if (packed := pack([record])) is None:
-            return [record]
-        try:
-            ((index, _, places, weight, only_hash),) = hash_partition([record], at, key, 0, fanout)
-        except TypeError:
-            return [record]
-        write(index, packed, places, weight, only_hash)
-    return []
+
+    def __init__(self, fanout: int, size: int, /) -> None:
+        self._fanout, self._unusable = fanout, False
+
+    def add(
+        self, source: Iterator[Any], at: int, key: Callable[[Any], Any] | None, write: Write, /
+    ) -> tuple[int, list[Any]]:
+        """Takes records, from position `at`, until one cannot be packed or its key is a TypeError.
+
+        Returns the next position, and that record in a list.
+        """
+        self.flush(write)
+        self._unusable, left = True, []
+        for record in source:
+            rows = []
+            with suppress(TypeError):
+                rows = hash_partition([record], at, key, 0, self._fanout)
+            if not rows or (packed := pack([record])) is None:
+                left = [record]
+                break
+            write(rows[0][0], packed, *rows[0][2:])
+            at += 1
+        result, self._unusable = (at, left), False
+        return result
+
+    def flush(self, write: Write, /) -> None:
+        if self._unusable:
+            raise RuntimeError(FAILED_BEFORE)
 
 
 def fold_packed(

@@ -1,5 +1,5 @@
 /* Records by key: dealing them to buckets, and folding pairs into a table. */
-#include "codec.h"
+#include "hashing.h"
 
 enum { TABLE_ENTRY = 64 };
 
@@ -9,30 +9,6 @@ typedef struct {
     Py_hash_t hash;
     int mixed;
 } Bucket;
-
-static inline int is_pair(PyObject *record) {
-    return (PyTuple_Check(record) || PyList_Check(record)) && Py_SIZE(record) == 2;
-}
-
-/* The finalizer of SplitMix64, so that each salt spreads the same hashes differently. */
-static inline uint32_t bucket_of(Py_hash_t hash, uint64_t salt, uint64_t fanout) {
-    uint64_t x = (uint64_t)hash + (salt + 1) * 0x9e3779b97f4a7c15u;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
-    return (uint32_t)((x >> 32) * fanout >> 32);
-}
-
-static Py_hash_t hash_of(PyObject *record, PyObject *key) {
-    if (key == Py_None && !is_pair(record)) {
-        PyErr_SetString(PyExc_TypeError, "a record without a key function must be a pair");
-        return -1;
-    }
-    PyObject *value = key == Py_None ? Py_NewRef(PySequence_Fast_ITEMS(record)[0])
-                                     : PyObject_CallOneArg(key, record);
-    Py_hash_t hash = value ? PyObject_Hash(value) : -1;
-    Py_XDECREF(value);
-    return hash;
-}
 
 static PyObject *describe(Bucket *buckets, Py_ssize_t fanout) {
     PyObject *partitioned = PyList_New(0);
@@ -105,86 +81,6 @@ done:
     return partitioned;
 }
 
-/* The records of one bucket that `pack_partition` has not handed on yet. */
-typedef struct {
-    PyObject *positions;
-    Py_ssize_t weight;
-    Py_hash_t hash;
-    int mixed;
-    Writer writer;
-} Buffer;
-
-static int flush(Buffer *buffer, Py_ssize_t index, PyObject *write) {
-    if (_PyBytes_Resize(&buffer->positions, 8 * buffer->writer.count)) return FAILED;
-    PyObject *batch = codec_close(&buffer->writer), *hash = NULL, *answer = NULL;
-    if (batch) hash = buffer->mixed ? Py_NewRef(Py_None) : PyLong_FromSsize_t(buffer->hash);
-    if (hash)
-        answer = PyObject_CallFunction(write, "nOOnO", index, batch, buffer->positions,
-                                       buffer->weight, hash);
-    int status = answer ? DONE : FAILED;
-    Py_XDECREF(answer);
-    Py_XDECREF(hash);
-    Py_XDECREF(batch);
-    Py_CLEAR(buffer->positions);
-    buffer->weight = buffer->mixed = buffer->writer.count = 0;
-    return status;
-}
-
-/* A quarter of a buffer's `size` is for positions. It is flushed as soon as either part is full. */
-static inline int is_full(const Buffer *buffer, Py_ssize_t size) {
-    return buffer->writer.count >= size / 32 || written(&buffer->writer) >= size - size / 4;
-}
-
-static int add_record(Buffer *buffer, PyObject *record, Py_hash_t hash, int64_t position,
-                      Py_ssize_t size) {
-    Py_ssize_t weight = itask_weigh(record), index = buffer->writer.count;
-    if (weight < 0) return FAILED;
-    if (!buffer->positions && (!(buffer->positions = PyBytes_FromStringAndSize(NULL, size / 4)) ||
-                               codec_open(&buffer->writer, size - size / 4)))
-        return FAILED;
-    int status = codec_write(&buffer->writer, record);
-    if (status) return status;
-    memcpy(PyBytes_AS_STRING(buffer->positions) + 8 * index, &position, 8);
-    buffer->mixed |= index && buffer->hash != hash;
-    buffer->hash = hash;
-    buffer->weight += weight;
-    return DONE;
-}
-
-/* Each record is packed while it is still in the cache, and no list of them is made. */
-static PyObject *pack_partition(PyObject *module, PyObject *args) {
-    PyObject *source, *key, *write, *record = NULL, *left = NULL;
-    long long position;
-    Py_ssize_t fanout, size;
-    if (!PyArg_ParseTuple(args, "OLOnnO", &source, &position, &key, &fanout, &size, &write))
-        return NULL;
-    if (!PyIter_Check(source) || fanout < 1 || fanout > 1 << 16 || size < 32 || size > 1 << 30)
-        return PyErr_Format(PyExc_ValueError, "bad source, fanout or size");
-    Buffer *buffers = PyMem_Calloc(fanout, sizeof(Buffer));
-    if (!buffers) return PyErr_NoMemory();
-    while ((record = itask_next(source))) {
-        Py_hash_t hash = hash_of(record, key);
-        if (hash == -1) {
-            if (PyErr_ExceptionMatches(PyExc_TypeError)) PyErr_Clear();
-            break;
-        }
-        Py_ssize_t index = bucket_of(hash, 0, fanout);
-        if (add_record(&buffers[index], record, hash, position++, size)) break;
-        Py_CLEAR(record);
-        if (is_full(&buffers[index], size) && flush(&buffers[index], index, write)) break;
-    }
-    int status = PyErr_Occurred() ? FAILED : DONE;
-    for (Py_ssize_t i = 0; i < fanout; i++) {
-        if (!status && buffers[i].writer.count) status = flush(&buffers[i], i, write);
-        Py_XDECREF(buffers[i].writer.bytes);
-        Py_XDECREF(buffers[i].positions);
-    }
-    PyMem_Free(buffers);
-    if (!status) left = record ? Py_BuildValue("[O]", record) : PyList_New(0);
-    Py_XDECREF(record);
-    return left;
-}
-
 /* CPython 3.13.5's PyDict_SetDefault damages a dict that it fails to grow, and returns a value. */
 static inline PyObject *set_default(PyObject *table, PyObject *key, PyObject *value) {
 #if PY_VERSION_HEX < 0x030D0000
@@ -250,7 +146,6 @@ static PyObject *fold(PyObject *module, PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"hash_partition", hash_partition, METH_VARARGS, NULL},
-    {"pack_partition", pack_partition, METH_VARARGS, NULL},
     {"fold", fold, METH_VARARGS, NULL},
     {0},
 };

@@ -80,6 +80,7 @@ int output_iterator_init(PyObject *module);
 int order_init(PyObject *module);
 int hashing_init(PyObject *module);
 int codec_init(PyObject *module);
+int bucket_buffers_init(PyObject *module);
 int packed_fold_init(PyObject *module);
 int packed_merge_init(PyObject *module);
 int operators_init(PyObject *module);

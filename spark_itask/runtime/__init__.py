@@ -1,6 +1,6 @@
 """The ITask runtime. It knows nothing of Spark.
 
-scale_loop         cuts the input into slices, sized by slow_start
+scale_loop         cuts the input into slices, sized by slow_start and size_search
 budget             the memory that one ITask may use now
 monitor, limits    read the worker's memory and its limits
 partition_manager  spills waiting data

@@ -4,6 +4,7 @@ A slice ends as any iterator does. The task finishes as usual, which releases it
 input it has read, and the next slice starts at the first record that it has not seen.
 """
 
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from spark_itask.kernel import SliceIterator
 from spark_itask.runtime.budget import MAKE_IT_SMALLER, MemoryBudget
 from spark_itask.runtime.monitor import Watch
 from spark_itask.runtime.record_format import RecordFormat
+from spark_itask.runtime.size_search import SizeSearch
 from spark_itask.runtime.slow_start import FIRST, Ceiling, Footprint, SlowStart
 from spark_itask.runtime.task import Task
 
@@ -63,6 +65,8 @@ class ScaleLoop:
         self._cuts = cuts and task.cuts
         self._slow_start = SlowStart() if slow_start else None
         self._ceiling = Ceiling() if ceiling else None
+        self._size_search: SizeSearch | None = None
+        self._call_began = 0.0
         self._last_call = Footprint()
         self._all_calls: Watch | None = None
         self._forced_lengths = task.forced_lengths() if self.forced else None
@@ -104,6 +108,22 @@ class ScaleLoop:
             return 1 << 62
         most = self._ceiling.weight
         return min(self._slow_start.cap(self.budget.room), most) if self._slow_start else most
+
+    def search_for_size(self, seconds_owed: float = 0) -> None:
+        """From now on calls may be smaller than memory allows, where that is quicker.
+
+        `seconds_owed` is work that the present call leaves for later.
+        """
+        self._call_began -= seconds_owed
+        if self._size_search is None and self._cuts and not self.forced:
+            self._size_search = SizeSearch()
+
+    def best_weight(self) -> int:
+        """The weight of input that one call should have: `cap` or less."""
+        # Where much memory is kept, slow start does not let a slice that has shrunk grow again.
+        if self._size_search and self._last_call.kept < self.budget.room:
+            return min(self._size_search.weight, self.cap())
+        return self.cap()
 
     def forced_length(self) -> int | None:
         """The records in the next slice under spark.itask.forceInterrupts."""
@@ -195,6 +215,7 @@ class ScaleLoop:
     def _call(self, iterator: SliceIterator) -> Iterator[None]:
         self._iterator, self._further_rows = iterator, 0
         self.count("calls")
+        self._call_began = time.perf_counter()
         try:
             yield
         except GeneratorExit:
@@ -207,6 +228,8 @@ class ScaleLoop:
         self.slice = Slice(self.slice.offset + read, is_first=False)
         self._iterator = None
         self._learn(iterator.weight, watch)
+        if self._size_search:
+            self._size_search.learn(iterator.weight, time.perf_counter() - self._call_began)
 
     def _learn(self, weight: int, watch: Watch) -> None:
         # What is kept is read as a level. A sum of each call's growth would drift upwards, since
@@ -258,7 +281,7 @@ class _Cutter:
         if self._boundary:
             self._last, self._last_count = self._boundary.last(record), iterator.count + 1
         loop._pass_record(record)
-        iterator.due = 0 if self.cause or self._length else min(iterator.due, loop.cap())
+        iterator.due = 0 if self.cause or self._length else min(iterator.due, loop.best_weight())
         return False
 
     def _cause(self, iterator: SliceIterator, weight: int) -> str:
@@ -278,6 +301,8 @@ class _Cutter:
                 2 * FIRST * budget.room, 2 << 20
             ):
                 return "slow start"
+        if loop._size_search and iterator.weight + weight > loop.best_weight():
+            return "size search"
         return ""
 
     def _may_cut_before(self, iterator: SliceIterator, record: Any, weight: int) -> bool:

@@ -13,6 +13,7 @@ from spark_itask.spill.storage import StorageOwner
 
 FANOUT = 128
 """The most buckets for records that are partitioned as lists, and so in short batches."""
+_WORTH_A_WRITE = 256  # records
 HashPartitioner = Callable[
     [list[Any], bytes | int, int, int], Iterable[tuple[int, list[Any], bytes, int, int | None]]
 ]
@@ -81,7 +82,7 @@ class Bucket:
 
 
 class Buckets:
-    """Writes through to one file, so it holds no records between calls."""
+    """All in one file. Between calls it holds no objects, and at most its buffers."""
 
     def __init__(
         self,
@@ -93,24 +94,30 @@ class Buckets:
         self._owner, self._partitioner, self._depth = owner, partitioner, depth
         most = 4 if owner.forced else max(self._step() >> 14, 8)
         self._fanout = min(fanout, most, owner.format.max_buckets)
-        self._packs = False
+        self._buffers: kernel.BucketBuffers | None = None
         self._file = SpillFile.of(owner)
         self._buckets: dict[int, Bucket] = {}
         self._position = self._unchecked = 0
 
     def extend(self, records: Iterable[Any]) -> None:
-        source = iter(records) if self._position else self._sized_for(iter(records))
+        before = self._position
+        source = iter(records) if before else self._sized_for(iter(records))
         while batch := self._next_list(source):
-            self.add(batch, self._position)
+            self._position += self.add(batch, self._position)
             del batch
             self._owner.budget.pressed()
+        if self._position - before > self._fanout * _WORTH_A_WRITE:
+            self._flush()  # the next slice may be as large, and needs the memory
 
-    def add(self, records: list[Any], positions: bytes | int) -> None:
-        """Writes one batch."""
+    def add(self, records: list[Any], positions: bytes | int) -> int:
+        """Writes one batch, and returns how many positions it had."""
+        added = 0
         for index, own, places, weight, only_hash in self._partitioner(
             records, positions, self._depth, self._fanout
         ):
             self._note(index, self._file.write(own, weight, places), places, weight, only_hash)
+            added += len(places) // 8
+        return added
 
     def _sized_for(self, source: Iterator[Any]) -> Iterator[Any]:
         """Chooses the number of buckets from the first records, and gives all the records again.
@@ -120,19 +127,25 @@ class Buckets:
         """
         owner, head = self._owner, kernel.take(source, BATCH)[0]
         if head and isinstance(self._partitioner, _ByKey) and kernel.pack(head) is not None:
-            self._packs = True
             if not owner.forced:
                 self._fanout = min(owner.budget.room // 8 // SMALL_BATCH, owner.format.max_buckets)
+            self._buffers = kernel.BucketBuffers(self._fanout, SMALL_BATCH)
         return chain(iter(head), source)
 
     def _next_list(self, source: Iterator[Any]) -> list[Any]:
-        """Writes records for as long as they can be packed, and takes a batch of those after."""
-        if not (self._packs and isinstance(self._partitioner, _ByKey)):
-            return kernel.take(source, self._step())[0]
-        left = kernel.pack_partition(
-            source, self._position, self._partitioner.key, self._fanout, SMALL_BATCH, self._write
-        )
-        return left and kernel.take(chain(left, source), self._step())[0]
+        """Takes in records for as long as they can be packed, and gives a batch of those after."""
+        if self._buffers and isinstance(self._partitioner, _ByKey):
+            key = self._partitioner.key
+            self._position, left = self._buffers.add(source, self._position, key, self._write)
+            if not left:
+                return []
+            self._flush()
+            source = chain(left, source)
+        return kernel.take(source, self._step())[0]
+
+    def _flush(self) -> None:
+        if self._buffers:
+            self._buffers.flush(self._write)
 
     def _write(
         self, index: int, batch: bytes, places: bytes, weight: int, only_hash: int | None
@@ -154,10 +167,10 @@ class Buckets:
         bucket.batches.append(place)
         bucket.weight += weight
         bucket.count += len(places) // 8
-        self._position += len(places) // 8
 
     def finish(self) -> list[Bucket]:
         """The buckets that have records. The file lasts as long as any of them."""
+        self._flush()
         buckets, self._buckets = self._buckets, {}
         self._file = SpillFile.of(self._owner)
         return [buckets[index] for index in sorted(buckets)]

@@ -1,0 +1,55 @@
+"""Finds the size of call that gets through the input soonest, among those that fit in memory.
+
+A table that stays in the processor's cache fills much faster than one that takes the whole room.
+But a function may also pay for each call, so only a measurement can tell.
+"""
+
+UNLIMITED = 1 << 62
+STEP, SMALLEST = 4, 512 << 10
+TRIAL = 0.1
+"""The seconds that a size is tried for, or one call if that is longer."""
+GAIN = 0.95
+"""A new size must take less than this part of the time."""
+LONGEST_REST = 256
+"""The most time between two trials, as a multiple of a trial's."""
+SLOW = 200e-9
+"""Seconds for a byte of input. A function that takes longer is not waiting for the cache."""
+
+
+class SizeSearch:
+    """Tries calls STEP times smaller, then larger, and goes on for as long as each step gains."""
+
+    def __init__(self) -> None:
+        self.weight = UNLIMITED
+        """The most input that the next call should have."""
+        self._best = UNLIMITED  # the same, but for trials
+        self._size = self._pace = 0.0  # of the best calls: their weight, and seconds a byte
+        self._upwards, self._rest, self._due = False, 1, TRIAL
+        self._calls, self._read, self._seconds = 0, 0, 0.0
+
+    def learn(self, weight: int, seconds: float) -> None:
+        self._calls += 1
+        self._read += max(weight, 1)
+        self._seconds += seconds
+        if self._seconds >= self._due:
+            size, pace = self._read / self._calls, self._seconds / self._read
+            self._calls, self._read, self._seconds = 0, 0, 0.0
+            self._decide(size, pace)
+
+    def _decide(self, size: float, pace: float) -> None:
+        if self.weight == self._best or self._is_gain(size, pace):
+            self._size, self._pace, self._due = size, pace, TRIAL
+            if pace > SLOW:
+                self.weight = self._best = UNLIMITED
+                return
+            self._best = max(int(size), SMALLEST) if self.weight == UNLIMITED else self.weight
+            self.weight = max(int(size * STEP if self._upwards else size / STEP), SMALLEST)
+            if self.weight != self._best:
+                return
+        self._upwards, self._rest = not self._upwards, min(2 * self._rest, LONGEST_REST)
+        self.weight, self._due = self._best, self._rest * max(size * pace, TRIAL)
+
+    def _is_gain(self, size: float, pace: float) -> bool:
+        """Memory, or the size of a bucket, may have kept the calls as they were."""
+        moved = size > self._size if self._upwards else size < self._size
+        return moved and pace < GAIN * self._pace
