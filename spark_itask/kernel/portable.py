@@ -86,9 +86,10 @@ class SliceIterator:
     """The iterator that a function reads one slice through.
 
     It calls `check(iterator, record, weight)` each millisecond, and before a record that would
-    bring `weight` past `due`. If that returns True the slice is `cut`, and the record waits in
-    `pending`. `ended` means that the reader saw the end of the source. `error` is the first
-    MemoryError that the reader was given, or else the first error. It may have swallowed it.
+    bring `weight` past `due`. The C leaves out seven in eight of the first kind while memory does
+    not grow. If `check` returns True the slice is `cut`, and the record waits in `pending`.
+    `ended` means that the reader saw the end of the source. `error` is the first MemoryError that
+    the reader was given, or else the first error. It may have swallowed it.
     """
 
     def __init__(

@@ -28,7 +28,8 @@ static int hand_on(PyObject *write, Py_ssize_t index, PyObject *batch, PyObject 
     if (batch && positions)
         hash = buffer.hash == -1 ? Py_NewRef(Py_None) : PyLong_FromSsize_t(buffer.hash);
     if (hash)
-        answer = PyObject_CallFunction(write, "nOOnO", index, batch, positions, buffer.weight, hash);
+        answer =
+            PyObject_CallFunction(write, "nOOnO", index, batch, positions, buffer.weight, hash);
     int status = answer ? DONE : FAILED;
     Py_XDECREF(answer);
     Py_XDECREF(hash);

@@ -1,4 +1,4 @@
-/* Records by key: dealing them to buckets, and folding pairs into a table. */
+/* Records by key: assigning them to buckets, and folding pairs into a table. */
 #include "hashing.h"
 
 enum { TABLE_ENTRY = 64 };

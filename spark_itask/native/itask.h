@@ -6,7 +6,9 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-/* Advances about once a millisecond while any task is watched. */
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
+
+/* Advances while a task is watched: each millisecond that memory grows in, and every eighth. */
 extern atomic_uint itask_ticks;
 
 static inline Py_ssize_t itask_digit_bytes(PyObject *number) {
@@ -39,7 +41,8 @@ static inline __attribute__((always_inline)) Py_ssize_t itask_weigh(PyObject *re
 /* The next record, or NULL with an exception set only if it is a real error. */
 static inline PyObject *itask_next(PyObject *iterator) {
     PyObject *record = Py_TYPE(iterator)->tp_iternext(iterator);
-    if (!record && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_StopIteration)) PyErr_Clear();
+    if (RARELY(!record) && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_StopIteration))
+        PyErr_Clear();
     return record;
 }
 

@@ -21,10 +21,11 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (stream_init() || sampler_init(module) || weight_init(module) ||
-                   slice_iterator_init(module) || output_iterator_init(module) ||
-                   order_init(module) || hashing_init(module) || codec_init(module) ||
-                   bucket_buffers_init(module) || packed_fold_init(module) || packed_merge_init(module) || operators_init(module)))
+    if (module &&
+        (stream_init() || sampler_init(module) || weight_init(module) ||
+         slice_iterator_init(module) || output_iterator_init(module) || order_init(module) ||
+         hashing_init(module) || codec_init(module) || bucket_buffers_init(module) ||
+         packed_fold_init(module) || packed_merge_init(module) || operators_init(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -1,17 +1,30 @@
 /* The iterator that downstream reads: the outputs that a generator yields, one after another. */
 #include "itask.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
-typedef struct {
+typedef struct OutputIterator {
     PyObject_HEAD
     PyObject *outputs, *output, *owner;
-    PyObject **reader; /* the `running` of the thread that is inside, if any */
-    int failed;        /* a MemoryError came out of it */
+    uintptr_t reader;                     /* the thread that is inside, or 0 */
+    uint64_t entered;                     /* when it came in, by `entries` */
+    int failed;                           /* a MemoryError came out of it */
+    struct OutputIterator *older, **link; /* the list of all, and what points to this one */
 } OutputIterator;
 
 static PyObject *name_throw, *name_close; /* so that telling the generator takes no memory */
-static _Thread_local PyObject *running;   /* borrowed from the iterator that is being read */
+/* `current_owner` searches these, since a thread-local variable would cost a call each record. */
+static OutputIterator *newest;
+static uint64_t entries;
+
+static inline uintptr_t this_thread(void) {
+#if __GNUC__ >= 11 && (defined(__x86_64__) || defined(__aarch64__))
+    return (uintptr_t)__builtin_thread_pointer();
+#else
+    return (uintptr_t)pthread_self();
+#endif
+}
 
 static PyObject *output_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *outputs, *owner;
@@ -20,6 +33,9 @@ static PyObject *output_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (self) {
         self->outputs = Py_NewRef(outputs);
         self->owner = Py_NewRef(owner);
+        if ((self->older = newest)) newest->link = &self->older;
+        self->link = &newest;
+        newest = self;
     }
     return (PyObject *)self;
 }
@@ -54,35 +70,54 @@ static int advance(OutputIterator *self) {
     return 1;
 }
 
-static PyObject *output_next(OutputIterator *self) {
-    PyObject **volatile found = &running; /* or the compiler calls __tls_get_addr at each use */
-    PyObject **current = found, *outer = *current, *record = NULL;
-    /* Threads take turns, as they may on the dict or list that stock hands on. */
-    while (self->reader && self->reader != current) {
+/* Threads take turns, as they may on the dict or list that stock hands on. Returns whether this
+ * one came in, and was not inside already. */
+static int enter(OutputIterator *self) {
+    while (self->reader && self->reader != this_thread()) {
         Py_BEGIN_ALLOW_THREADS
         usleep(100);
         Py_END_ALLOW_THREADS
     }
-    PyObject **before = self->reader;
-    self->reader = current;
-    *current = self->owner;
-    do {
-        PyObject *output = Py_XNewRef(self->output);
-        if (output) {
-            record = itask_next(output);
-            Py_DECREF(output);
-        }
-    } while (!record && advance(self));
-    *current = outer;
-    self->reader = before;
+    if (self->reader) return 0;
+    self->reader = this_thread();
+    self->entered = ++entries;
+    return 1;
+}
+
+/* The output's next record. The reference keeps it alive through a `close` from inside. */
+static inline PyObject *read_output(OutputIterator *self) {
+    PyObject *output = Py_NewRef(self->output), *record = itask_next(output);
+    Py_DECREF(output);
+    return record;
+}
+
+static __attribute__((noinline)) PyObject *read_later_outputs(OutputIterator *self) {
+    PyObject *record = NULL;
+    while (!record && advance(self)) record = read_output(self);
+    return record;
+}
+
+static __attribute__((noinline)) PyObject *wait_and_read(OutputIterator *self) {
+    int came_in = enter(self);
+    PyObject *record = self->output ? read_output(self) : NULL;
+    if (!record) record = read_later_outputs(self);
+    if (came_in) self->reader = 0;
+    return record;
+}
+
+static PyObject *output_next(OutputIterator *self) {
+    if (RARELY(self->reader || !self->output)) return wait_and_read(self);
+    self->reader = this_thread();
+    self->entered = ++entries;
+    PyObject *record = read_output(self);
+    if (RARELY(!record)) record = read_later_outputs(self);
+    self->reader = 0;
     return record;
 }
 
 static PyObject *output_prime(OutputIterator *self, PyObject *unused) {
-    PyObject *outer = running;
-    running = self->owner;
-    int found = self->output || advance(self);
-    running = outer;
+    int came_in = enter(self), found = self->output || advance(self);
+    if (came_in) self->reader = 0;
     return PyErr_Occurred() ? NULL : PyBool_FromLong(found);
 }
 
@@ -106,6 +141,7 @@ static int output_clear(OutputIterator *self) {
 
 static void output_dealloc(OutputIterator *self) {
     PyObject_GC_UnTrack(self);
+    if ((*self->link = self->older)) self->older->link = self->link;
     Py_XDECREF(self->output);
     Py_XDECREF(self->outputs);
     Py_XDECREF(self->owner);
@@ -127,7 +163,11 @@ static PyTypeObject OutputIteratorType = {
 };
 
 static PyObject *current_owner(PyObject *module, PyObject *unused) {
-    return Py_NewRef(running ? running : Py_None);
+    OutputIterator *innermost = NULL;
+    for (OutputIterator *each = newest; each; each = each->older)
+        if (each->reader == this_thread() && (!innermost || each->entered > innermost->entered))
+            innermost = each;
+    return Py_NewRef(innermost ? innermost->owner : Py_None);
 }
 
 static PyMethodDef functions[] = {{"current_owner", current_owner, METH_NOARGS, NULL}, {0}};

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 enum { RESERVE = 4 << 20, WALL = 2 << 20, STUCK_TICKS = 500, STACK = 256 << 10 };
+enum { QUIET_TICKS = 8 };
 
 typedef struct {
     long long address_space, resident;
@@ -49,13 +50,19 @@ static void drop_reserve(void) {
 }
 
 static void *run(void *unused) {
-    for (int stuck = 0;;) {
+    Usage before = {0};
+    for (int stuck = 0, quiet = 0;;) {
         pthread_mutex_lock(&lock);
         while (!watchers) pthread_cond_wait(&wanted, &lock);
         pthread_mutex_unlock(&lock);
         nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
         Usage now = sample();
-        itask_ticks++;
+        if (now.address_space > before.address_space || now.resident > before.resident ||
+            ++quiet == QUIET_TICKS) {
+            itask_ticks++;
+            quiet = 0;
+        }
+        before = now;
         /* CPython retries for ever when it cannot allocate while it unwinds a MemoryError. */
         stuck = address_limit && now.address_space > address_limit - WALL ? stuck + 1 : 0;
         if (stuck > STUCK_TICKS) drop_reserve();

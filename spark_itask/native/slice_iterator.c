@@ -57,27 +57,42 @@ static __attribute__((noinline)) int consult(SliceIterator *self, PyObject *reco
     return cut;
 }
 
-static PyObject *slice_next(SliceIterator *self) {
-    PyObject *record;
-    if (self->cut || self->ended) return NULL;
-    Py_ssize_t waiting = PyList_GET_SIZE(self->pending);
-    if (waiting) { /* a pop that cannot fail, and leaves room to put the record back */
-        record = PyList_GET_ITEM(self->pending, waiting - 1);
-        Py_SET_SIZE(self->pending, waiting - 1);
-    } else if (!(record = itask_next(self->source))) {
-        if (!(self->ended = !PyErr_Occurred())) note_error(self);
-        return NULL;
-    }
-    Py_ssize_t weight = itask_weigh(record);
-    if ((weight < 0 || self->weight + weight > self->due ||
-         self->tick != atomic_load_explicit(&itask_ticks, memory_order_relaxed)) &&
-        consult(self, record, weight)) {
-        Py_DECREF(record);
-        return NULL;
-    }
+static inline int is_due(SliceIterator *self, Py_ssize_t weight) {
+    return self->weight + weight > self->due ||
+           self->tick != atomic_load_explicit(&itask_ticks, memory_order_relaxed);
+}
+
+static inline PyObject *pass(SliceIterator *self, PyObject *record, Py_ssize_t weight) {
     self->count++;
     self->weight += weight;
     return record;
+}
+
+static __attribute__((noinline)) PyObject *weigh_and_pass(SliceIterator *self, PyObject *record) {
+    Py_ssize_t weight = itask_weigh(record);
+    if (RARELY(weight < 0 || is_due(self, weight)) && consult(self, record, weight)) {
+        Py_DECREF(record);
+        return NULL;
+    }
+    return pass(self, record, weight);
+}
+
+static PyObject *slice_next(SliceIterator *self) {
+    if (RARELY(self->cut || self->ended)) return NULL;
+    Py_ssize_t waiting = PyList_GET_SIZE(self->pending);
+    if (RARELY(waiting)) { /* a pop that cannot fail, and leaves room to put the record back */
+        PyObject *record = PyList_GET_ITEM(self->pending, waiting - 1);
+        Py_SET_SIZE(self->pending, waiting - 1);
+        return weigh_and_pass(self, record);
+    }
+    PyObject *record = itask_next(self->source);
+    if (RARELY(!record)) {
+        if (!(self->ended = !PyErr_Occurred())) note_error(self);
+        return NULL;
+    }
+    Py_ssize_t weight = PyTuple_CheckExact(record) ? 0 : itask_weigh_flat(record);
+    if (!weight || RARELY(is_due(self, weight))) return weigh_and_pass(self, record);
+    return pass(self, record, weight);
 }
 
 static int slice_traverse(SliceIterator *self, visitproc visit, void *arg) {

@@ -108,7 +108,15 @@ INLINE Py_ssize_t weigh_array(Walk *walk, PyObject **items, Py_ssize_t length, i
                               int budget) {
     PyObject *nested[WHOLE];
     Parts parts = {.nested = nested};
-    for (Py_ssize_t i = 0, step = step_for(length, budget); i < length; i += step, parts.looked++)
+    Py_ssize_t i = 0, step = step_for(length, budget);
+    if (step == 1) { /* a vector, which needs no more than its types looked at */
+#pragma GCC unroll 4
+        for (; i < length; i++)
+            if (!items[i] || !PyFloat_CheckExact(items[i])) break;
+        parts.looked = i;
+        parts.sum = i ? i * itask_weigh_flat(items[0]) : 0;
+    }
+    for (; i < length; i += step, parts.looked++)
         if (items[i]) look_at(walk, &parts, items[i]);
     Py_ssize_t sum = add_up(walk, &parts, length, depth, budget);
     return sum < 0 ? -1 : 48 + sum;

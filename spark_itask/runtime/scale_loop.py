@@ -23,6 +23,9 @@ from spark_itask.runtime.size_search import SizeSearch
 from spark_itask.runtime.slow_start import FIRST, Ceiling, Footprint, SlowStart
 from spark_itask.runtime.task import Task
 
+STREAMING = 8
+"""A call that has read this many times what it holds is checked this many times less often."""
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -251,9 +254,10 @@ class ScaleLoop:
             self.budget.begin_call()
         if self._slow_start and iterator is self._iterator:
             self.budget.expect(self._slow_start.density * iterator.weight)
-        iterator.due = (
-            iterator.weight + weight + min(self.format.check_every, self.budget.room // 8)
-        )
+        step = self.format.check_every
+        if iterator.weight > STREAMING * max(self.budget.growth, step):
+            step *= STREAMING
+        iterator.due = iterator.weight + weight + min(step, self.budget.room // 8)
 
     def _pass_record(self, record: Any) -> None:
         self._further_rows += self.format.rows(record) - 1
