@@ -1,10 +1,12 @@
 """The ways to divide a partition among calls: consecutive slices, or whole keys."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from spark_itask import kernel
@@ -13,6 +15,8 @@ from spark_itask.errors import brief
 from spark_itask.runtime.scale_loop import Boundary, ScaleLoop
 from spark_itask.spill.buckets import Bucket, Buckets
 from spark_itask.spill.spill_file import BATCH
+
+_weight = attrgetter("weight")
 
 
 @dataclass(frozen=True)
@@ -76,23 +80,41 @@ class Calls:
 
 
 def _name_key(key: Key, buckets: list[Bucket]) -> str:
-    bucket = max(buckets, key=lambda bucket: bucket.weight)
+    bucket = max(buckets, key=_weight)
     record, position = bucket.first()
     others = "the others of its call" if bucket.divisible else f"its {bucket.count} records"
     return f"the key {brief(key.of(record))}, first at position {position}, with {others},"
 
 
 def _next_buckets(loop: ScaleLoop, buckets: Buckets, waiting: list[Bucket]) -> list[Bucket]:
-    """Takes the buckets of one call off `waiting`. One that is too large for a call is split."""
+    """Takes the buckets of one call off `waiting`, and splits as few as it can.
+
+    Slow start sizes each call from the last. So the heaviest bucket that fits goes first, and
+    while most are too heavy, calls are as large as they may be.
+    """
     cap, length = loop.cap(), loop.forced_length() or 1 << 62
-    while waiting[-1].divisible and (waiting[-1].weight > cap or waiting[-1].count > length):
-        waiting += buckets.split(waiting.pop(), cap)
-    chosen = [waiting.pop()]
-    weight, count = chosen[0].weight, chosen[0].count
-    best = loop.best_weight()
-    while waiting and weight + waiting[-1].weight <= best and count + waiting[-1].count <= length:
-        chosen.append(waiting.pop())
-        weight, count = weight + chosen[-1].weight, count + chosen[-1].count
+
+    def heaviest_within(most: int) -> int:
+        return 0 if loop.forced else max(bisect_right(waiting, most, key=_weight) - 1, 0)
+
+    while True:
+        waiting.sort(key=_weight)
+        at, fitting = heaviest_within(cap), bisect_right(waiting, cap, key=_weight)
+        can_split = fitting < len(waiting) and waiting[fitting].divisible
+        if can_split and sum(map(_weight, waiting[:fitting])) < cap:
+            at = fitting
+        elif waiting[at].count <= length or not waiting[at].divisible:
+            break
+        waiting += buckets.split(waiting.pop(at), cap)
+    most = loop.best_weight() if 2 * fitting > len(waiting) else cap
+    chosen = [waiting.pop(at)]
+    most, length = most - chosen[0].weight, length - chosen[0].count
+    while waiting:
+        at = heaviest_within(most)
+        if waiting[at].weight > most or waiting[at].count > length:
+            break
+        chosen.append(waiting.pop(at))
+        most, length = most - chosen[-1].weight, length - chosen[-1].count
     return chosen
 
 
