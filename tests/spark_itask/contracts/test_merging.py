@@ -2,7 +2,7 @@
 
 from collections import Counter
 from itertools import count
-from operator import add
+from operator import add, iadd
 
 import pytest
 from hypothesis import given
@@ -56,17 +56,17 @@ def merged(monkeypatch):
 
 
 def test_buckets_too_large_for_a_dict_are_merged_packed(merged):
-    pairs = [(f"w{i * 7919 % 100_000}", 1) for i in range(150_000)]
+    pairs = [(f"w{i * 7919 % 200_000}", 1) for i in range(250_000)]
     output, ways = merged(pairs)
     assert output == folded(pairs)
-    assert (ways["packed"], ways["in_dict"], ways["splits"]) == (10, 0, 0)
+    assert (ways["packed"], ways["in_dict"], ways["splits"]) == (16, 0, 0)
 
 
 def test_larger_buckets_are_split_into_few_parts_that_are_merged_packed(merged):
-    pairs = [(f"w{i * 7919 % 200_000}", 1) for i in range(300_000)]
+    pairs = [(f"w{i * 7919 % 300_000}", 1) for i in range(400_000)]
     output, ways = merged(pairs)
     assert output == folded(pairs)
-    assert (ways["packed"], ways["in_dict"], ways["splits"]) == (40, 0, 10)
+    assert (ways["packed"], ways["in_dict"], ways["splits"]) == (64, 0, 16)
 
 
 @pytest.mark.parametrize(
@@ -114,8 +114,15 @@ def test_a_memory_error_in_spilling_other_data_is_not_swallowed(merged):
         return old + new
 
     with pytest.raises(CannotFitError) as error:
-        merged([(1, 1)] * 2, merge)
+        merged([(1, "x" * 5000)] * 2, merge)
     assert str(error.value.__cause__) == "another holder"
+
+
+def test_hot_keys_are_merged_packed_among_rare_ones(merged):
+    pairs = [(i % 3 if i % 5 == 0 else i, [i]) for i in range(40_000)]
+    output, ways = merged(pairs, iadd)
+    assert output == folded(pairs)
+    assert (ways["packed"], ways["in_dict"]) == (16, 0)
 
 
 def test_heavy_values_that_nest_deeply_stay_out_of_the_runs():

@@ -299,7 +299,7 @@ def test_useless_collections_are_pressure():
     def collecting(numbers):
         for number in numbers:
             gc.collect()
-            time.sleep(0.002)
+            time.sleep(0.01)
             yield number
 
     def job():

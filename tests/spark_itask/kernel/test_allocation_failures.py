@@ -177,7 +177,20 @@ def unpack(loops, pairs):
 
 @call
 def fold_packed_whole(loops, pairs):
-    return lambda: list(fold_packed(loops, pairs))
+    return lambda: list(merge_packed(loops, pairs))
+
+
+@call
+def packed_buffers(loops, pairs):
+    records = [*pairs, ("large", "x" * 5000), ("pickled", 1j)]
+
+    def work():
+        rows, buffers = [], loops.BucketBuffers(300, 150)
+        rest = buffers.add(iter(records), 1000, itemgetter(0), lambda *row: rows.append(row))
+        buffers.flush(lambda *row: rows.append(row))
+        return rest, rows
+
+    return work
 
 
 @iterator
@@ -237,8 +250,21 @@ def unpack_lazily(loops, pairs):
 
 
 @iterator
-def fold_packed(loops, pairs):
-    return loops.fold_packed(native.pack(pairs), places(pairs), add)[0]
+def packed_groups(loops, pairs):
+    return loops.fold_packed(native.pack(pairs), places(pairs), add, 150)[0]
+
+
+@iterator
+def packed_rows(loops, pairs):
+    return loops.fold_packed(native.pack(pairs), places(pairs), add, 0)[1]
+
+
+@iterator
+def merge_packed(loops, pairs):
+    """Keys that come twice are rows, and the others groups."""
+    return loops.merge_packed(
+        loops.fold_packed(native.pack(pairs), places(pairs), add, 80)[:2], add, True
+    )
 
 
 def cases(makers):

@@ -136,24 +136,25 @@ def test_packed_pairs_fold_as_in_a_dict(pairs, kind, length):
     data, positions = packed_for_folding(list(map(kind, pairs)), length)
     table = {}
     firsts = array("q", portable.fold(table, pairs, merge, positions)[2])
-    rows, _ = native.fold_packed(data, positions, merge)
+    _, rows, _ = native.fold_packed(data, positions, merge, 0)
     assert ascii(list(rows)) == ascii(list(zip(firsts, table, table.values(), strict=True)))
 
 
 def test_packed_keys_that_share_a_hash_stay_apart():
     keys = range(400_000)  # about 18 pairs of them share the 32 bits that are kept
-    rows, _ = native.fold_packed(*packed_for_folding([(key, 1) for key in keys] * 2, 999), add)
+    packed = packed_for_folding([(key, 1) for key in keys] * 2, 999)
+    _, rows, _ = native.fold_packed(*packed, add, 0)
     assert [row[1:] for row in rows] == [(key, 2) for key in keys]
 
 
 @pytest.mark.parametrize("key", [1.0, True, False, float("nan"), ("a", (1.0,)), [1], {}], ids=repr)
 def test_packed_keys_whose_bytes_do_not_decide_are_refused(key):
-    assert native.fold_packed(*packed_for_folding([(1, 1), (key, 1)]), add) is None
+    assert native.fold_packed(*packed_for_folding([(1, 1), (key, 1)]), add, 0) is None
 
 
 def test_a_packed_fold_tells_the_bytes_of_its_largest_key():
     pairs = [("a", "x" * 1500), ("b", "x" * 1000), ("b", "x" * 1000), ("c", "")]
-    assert 2000 < native.fold_packed(*packed_for_folding(pairs), add)[1] < 2100
+    assert 2000 < native.fold_packed(*packed_for_folding(pairs), add, 0)[2] < 2100
 
 
 @given(st.lists(st.tuples(KEYS, VALUES), min_size=1, max_size=4), st.data())
@@ -162,11 +163,12 @@ def test_packed_pairs_that_do_not_match_their_positions_are_refused(pairs, data)
     cut = packed[: data.draw(st.integers(0, len(packed) - 1))]
     for wrong in [(cut, positions), (packed, positions[8:]), (packed, positions * 2)]:
         with pytest.raises(ValueError, match="did not come from pack"):
-            native.fold_packed(*wrong, add)
+            native.fold_packed(*wrong, add, 0)
 
 
 def test_a_merge_that_raises_stop_iteration_does_not_end_a_packed_fold():
-    rows, _ = native.fold_packed(*packed_for_folding([(1, 1)] * 2), lambda *_: next(iter(())))
+    packed = packed_for_folding([(1, 1)] * 2)
+    _, rows, _ = native.fold_packed(*packed, lambda *_: next(iter(())), 0)
     with pytest.raises(RuntimeError, match="raised StopIteration"):
         list(rows)
 
