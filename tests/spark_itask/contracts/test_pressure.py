@@ -160,6 +160,21 @@ def test_records_that_suddenly_get_a_thousand_times_larger(large, options):
     assert output == sum(range(51_000))
 
 
+@pytest.mark.parametrize(("size", "held"), [(100, 500_000), (20_000, 5000)])
+def test_a_function_that_streams_for_long_and_then_holds(size, held):
+    @interruptible
+    def late(numbers):
+        kept = []
+        for number in numbers:
+            if number >= 3_000_000:
+                kept.append(b"x" * size)
+            yield number
+
+    count, stats = survives(late, lambda: iter(range(3_000_000 + held)))
+    assert count == 3_000_000 + held
+    assert stats.counters["interrupts by pressure"]
+
+
 @pytest.mark.parametrize("options", [{}, {"replay": True}, {"sorted_by": int}])
 def test_output_far_larger_than_input(options):
     @interruptible(**options)
