@@ -45,10 +45,10 @@ IMMUTABLE = ("points", "pairs", "strings", "nested")
 class File:
     """Stands in for the exchange space: one chunk, recycled, with no agent."""
 
-    blobs, fetched_bytes = True, 0
+    blobs, reason, ratio, fetched_bytes = True, "", 0, 0
 
     def __init__(self, fd: int, images: bool = True) -> None:
-        self.fd, self.size, self.reason = fd, 0, "" if images else "compact"
+        self.fd, self.size, self.images = fd, 0, images
         self._slots = count()
 
     def address(self, size: int) -> int:

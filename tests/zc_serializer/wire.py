@@ -18,7 +18,7 @@ from zc_serializer.space.table import Extent
 from zc_serializer.space.worker.reader import ChunkLost
 from zc_serializer.space.worker.writer import RANGE_START
 
-NATIVE_ROUTES = ["image", "shifted", "copied", "compact", "compact-copied", "compact-blobs"]
+NATIVE_ROUTES = ["image", "shifted", "copied", "compact", "compact-copied", "compact-blobs", "auto"]
 ROUTES = [*NATIVE_ROUTES, "full-disk", "decoder", "portable"]
 _slots = itertools.count()
 
@@ -44,9 +44,11 @@ class Wire:
 
     def __init__(self, route="image", room=None):
         self.route, self.counts, self.handles = route, Counter(), []
-        self.images = not route.startswith(("compact", "decoder"))
-        self.blobs = self.images or route == "compact-blobs"
-        self.reason = "" if self.images else "The test says so."
+        inline = route.startswith(("compact", "decoder"))
+        self.images = not inline and not route.startswith("auto")
+        self.blobs = not inline or route == "compact-blobs"
+        self.reason = "The test says so." if inline else ""
+        self.ratio = 0 if self.images else 2
         self.room = 0 if route == "full-disk" else room
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         self.size = 0
@@ -96,7 +98,7 @@ class Wire:
 
     @contextmanager
     def reading(self, reducer=0):
-        with without_extension() if self.route in ("portable", "decoder") else nullcontext():
+        with without_extension() if self.route.endswith(("portable", "decoder")) else nullcontext():
             reader = ShuffleReader(self, self.counts.update)
             if self.route.endswith("copied"):
                 extension.native.bound(0)

@@ -9,16 +9,20 @@ from typing import Any
 from xxhash import xxh3_64_intdigest as checksum
 
 from zc_serializer.errors import DamagedError
-from zc_serializer.image import extension
+from zc_serializer.image import compression, extension
 from zc_serializer.space.table import Extent
 from zc_serializer.space.worker.reader import ChunkReader
 from zc_serializer.space.worker.writer import ChunkWriter
 
 # What a blob is to its reader; native/format.h has the same list.
 BYTES, STR, BYTEARRAY, MAPPING, READONLY_MAPPING = range(5)
+_WRITABLE = BYTEARRAY, MAPPING
 LARGE = 8 << 10
 
-_REFERENCE = struct.Struct("<B?IQQQ")  # form, whether records may share one object, extent
+# The form, whether it is compressed, whether records may share one object, and the extent.
+_REFERENCE = struct.Struct("<B??IQQQ")
+_ENCLOSED = 0x80  # added to the form: the compressed bytes follow, in place of all the rest
+_MAX_ENCLOSED = 1 << 10  # an extent of its own would cost more than these bytes do
 _MIN_MAPPED = 32 << 10  # a smaller buffer is copied sooner than mapped
 _REMEMBERED = 1 << 15
 _COMPARED_AT_ONCE = 1 << 20
@@ -29,31 +33,54 @@ class BlobWriter:
 
     def __init__(self, chunks: ChunkWriter, counts: Counter[str], max_held: int) -> None:
         self._chunks, self._counts, self._max_held = chunks, counts, max_held
+        self.to_chunks = not extension.MISSING and chunks.blobs
+        self._ratio = 0 if extension.MISSING else chunks.ratio
+        self._max_compressed = 8 * max_held  # LZ4 needs as much again, at both ends
         self._stored: dict[int, Extent] = {}
         # Immutable values that came twice. Holding them spares reading them again.
-        self._held: dict[int, tuple[Any, Extent]] = {}
+        self._held: dict[int, tuple[Any, bool, Extent, int]] = {}
         self._held_bytes = 0
 
-    def store(self, value: Any, form: int) -> tuple[bytes, Extent, bool]:
-        """The reference, its extent, and whether the value is held. Raises Unavailable."""
+    def store(self, value: Any, form: int) -> tuple[bytes, Extent | None, bool] | None:
+        """The reference, its extent, and whether the value is held. Raises Unavailable.
+
+        None leaves the value to its segment. A buffer that compresses to little has no extent.
+        """
+        immutable = type(value) in (bytes, str)
+        if immutable and not self.to_chunks:
+            return None
         if known := self._held.get(id(value)):
-            self._counts["deduplicated_bytes"] += known[1].length
-            return _REFERENCE.pack(form, form in (BYTES, STR), *known[1]), known[1], True
+            _, compressed, extent, size = known
+            self._counts["deduplicated_bytes"] += size
+            return _REFERENCE.pack(form, compressed, form in (BYTES, STR), *extent), extent, True
         data = value.encode("utf-8", "surrogatepass") if form == STR else value
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
+        size, packed = len(view), None
+        if self._ratio and LARGE <= size <= self._max_compressed:
+            packed = compression.compress(view, self._ratio)
+        if packed and not immutable and (len(packed) <= _MAX_ENCLOSED or not self.to_chunks):
+            return bytes([_ENCLOSED + form]) + packed, None, False
+        if not self.to_chunks:
+            return None
+        extent, again = self._write(memoryview(packed) if packed else view, not packed)
+        if again:
+            self._counts["deduplicated_bytes"] += size
+            if immutable:
+                self._hold(value, bool(packed), extent, size)
+        return _REFERENCE.pack(form, bool(packed), False, *extent), extent, again and immutable
+
+    def _write(self, view: memoryview, may_be_mapped: bool) -> tuple[Extent, bool]:
+        """Also says whether these bytes were there already."""
         key = checksum(view)
         extent = self._stored.get(key)
         if extent and self._holds(extent, view):
-            self._counts["deduplicated_bytes"] += len(view)
-            if type(value) in (bytes, str):
-                self._hold(value, extent)
-        else:
-            extent = self._chunks.write(view, key, aligned=len(view) >= _MIN_MAPPED)
-            self._counts["exchange_bytes"] += len(view)
-            if len(self._stored) == _REMEMBERED:
-                self._stored.clear()
-            self._stored[key] = extent
-        return _REFERENCE.pack(form, False, *extent), extent, id(value) in self._held
+            return extent, True
+        extent = self._chunks.write(view, key, aligned=may_be_mapped and len(view) >= _MIN_MAPPED)
+        self._counts["exchange_bytes"] += len(view)
+        if len(self._stored) == _REMEMBERED:
+            self._stored.clear()
+        self._stored[key] = extent
+        return extent, False
 
     def _holds(self, extent: Extent, view: memoryview) -> bool:
         """Equal checksums are not proof."""
@@ -64,11 +91,11 @@ class BlobWriter:
                 return False
         return extent.length == len(view)
 
-    def _hold(self, value: Any, extent: Extent) -> None:
+    def _hold(self, value: Any, compressed: bool, extent: Extent, size: int) -> None:
         if self._held_bytes > self._max_held:
             self._held, self._held_bytes = {}, 0
-        self._held[id(value)] = value, extent
-        self._held_bytes += extent.length
+        self._held[id(value)] = value, compressed, extent, size
+        self._held_bytes += size
 
 
 class BlobReader:
@@ -87,22 +114,27 @@ class BlobReader:
     def fetch(self, reference: bytes) -> Any:
         if reference in self._held:
             return self._held[reference]
+        if reference and reference[0] >= _ENCLOSED:
+            return compression.expand(reference[1:], reference[0] - _ENCLOSED in _WRITABLE)
         if len(reference) != _REFERENCE.size:
             raise DamagedError("that is no blob reference")
-        form, shared, *where = _REFERENCE.unpack(reference)
+        form, compressed, shared, *where = _REFERENCE.unpack(reference)
         extent = Extent(*where)
-        if form in (MAPPING, READONLY_MAPPING) and (mapped := self._map(extent, form)):
+        if compressed:
+            data = compression.expand(self.read(extent), form in _WRITABLE)
+        elif form in (MAPPING, READONLY_MAPPING) and (mapped := self._map(extent, form)):
             return mapped
-        if form in (BYTEARRAY, MAPPING):
+        elif form in _WRITABLE:
             return self.read_into(bytearray, extent)
-        data = self.read(extent)
+        else:
+            data = self.read(extent)
         value = data.decode("utf-8", "surrogatepass") if form == STR else data
         # Only what was one object for the sender: NumPy writes into the bytes of its own state.
         if shared:
             if self._held_bytes > self._max_held:
                 self._held, self._held_bytes = {}, 0
             self._held[reference] = value
-            self._held_bytes += extent.length
+            self._held_bytes += len(data)
         return value
 
     def read(self, extent: Extent) -> bytes:

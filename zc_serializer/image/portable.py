@@ -27,9 +27,9 @@ class Partitioner:
                 return ALL_DUE
         return INPUT_ENDED
 
-    def take(self, reducer: int, release: bool) -> tuple[bytearray, int, int, int, int, list[Any]]:
+    def take(self, reducer: int, release: bool) -> tuple[Any, ...]:
         batch = self._batches.pop(reducer)
-        return bytearray(header.SIZE), 0, header.SIZE, 0, len(batch), batch
+        return bytearray(header.SIZE), 0, header.SIZE, 0, 0, len(batch), batch
 
     def waiting(self) -> list[int]:
         return list(self._batches)

@@ -143,13 +143,13 @@ static PyObject *Partitioner_take(Writer *w, PyObject *args) {
                 memcpy(to + HEADER_SIZE, s->image.data + HEADER_SIZE, image - HEADER_SIZE);
             memcpy(to + image, s->program.data, program);
         }
-        Py_SETREF(taken, Py_BuildValue("NkkkkO", data, s->address, image, s->expanded, s->records,
-                                       s->deferred ? s->deferred : Py_None));
+        Py_SETREF(taken, Py_BuildValue("NkkkkkO", data, s->address, image, s->expanded, s->utf8,
+                                       s->records, s->deferred ? s->deferred : Py_None));
         if (!taken) return NULL;
         w->deferred -= s->deferred ? (size_t)Py_SIZE(s->deferred) : 0;
         Py_CLEAR(s->deferred);
         forget_kept(w, s);
-        s->program.length = s->expanded = s->records = s->kept = 0;
+        s->program.length = s->expanded = s->utf8 = s->records = s->kept = 0;
     }
     if (s && (release || s->image.size + s->program.size > 3 * SEGMENT_FULL)) segment_free(w, s);
     w->running = false;

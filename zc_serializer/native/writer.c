@@ -245,6 +245,7 @@ static int put_utf8(Writer *w, PyObject *o) {
     PyObject *utf8 = PyUnicode_AsEncodedString(o, "utf-8", "surrogatepass");
     if (!utf8) return FAILED;
     size_t n = (size_t)PyBytes_GET_SIZE(utf8);
+    if (!in_scratch(w)) w->segment->utf8 += n;
     int status = counted(w, OP_UTF8, n, PyBytes_AS_STRING(utf8), n);
     Py_DECREF(utf8);
     return status;

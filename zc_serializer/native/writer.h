@@ -14,6 +14,7 @@ typedef struct {
     Staging image, program; /* the image's length counts the header's place */
     uintptr_t address;      /* what the image is laid out for; 0 in the compact form */
     size_t expanded;        /* the image that the compact form will become */
+    size_t utf8;            /* bytes of text that were encoded for it */
     size_t records, kept;
     size_t charged;     /* memory that the memo takes or holds */
     Memo memo;          /* immutable value -> 2 * code, or 2 * its KEEP's number + 1 */

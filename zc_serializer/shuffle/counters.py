@@ -22,7 +22,7 @@ def of_fallback(reason: str) -> str:
 class Stats:
     """Counts of successful tasks. A task that Spark ran twice counts twice."""
 
-    exchange_records: int = 0  # in images, through chunks
+    exchange_records: int = 0  # through chunks, in either form
     exchange_bytes: int = 0  # written to chunks: segments and large values
     inline_records: int = 0  # in Spark's own shuffle files
     inline_bytes: int = 0  # before Spark compresses them

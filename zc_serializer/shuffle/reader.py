@@ -83,8 +83,10 @@ class ShuffleReader:
     def _load(self, piece: handle.Piece, subspace: bytes) -> Any:
         segment: Any = piece.segment
         if isinstance(segment, Extent):
-            room = bytearray if extension.MISSING else extension.native.Pages
-            segment = self._blobs.read_into(room, segment)
+            if subspace and not extension.MISSING:  # it may be an image
+                segment = self._blobs.read_into(extension.native.Pages, segment)
+            else:
+                segment = self._blobs.read(segment)
         head = header.parse(segment, subspace)
         # Loading a class that came by value resets its attributes. The batch's objects may be
         # among those, so it comes last.

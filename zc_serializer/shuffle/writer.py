@@ -13,6 +13,7 @@ from zc_serializer.fallback import Code
 from zc_serializer.image import blobs, extension, header, portable, segments
 from zc_serializer.image.classes import Classes
 from zc_serializer.shuffle import counters, handle
+from zc_serializer.shuffle.forms import Forms
 from zc_serializer.space.channel import Unavailable
 from zc_serializer.space.worker.writer import ChunkWriter
 
@@ -42,7 +43,7 @@ class ShuffleWriter:
         self.classify = self._classes.classify
         self._globals: defaultdict[int, set[int]] = defaultdict(set)  # that each segment uses
         self._reason = extension.MISSING or chunks.reason  # why segments go inline
-        self._stores_blobs = not extension.MISSING and chunks.blobs
+        self._forms = Forms()
         self._unsent: defaultdict[int, list[handle.Item]] = defaultdict(list)
         self._unsent_items = 0
         self._largest_batch = 0
@@ -77,18 +78,22 @@ class ShuffleWriter:
             self._chunks.close(succeeded)
 
     def address(self) -> int:
-        return 0 if self._reason else self._chunks.address(_SEGMENT_STRIDE)
+        if self._reason or not (self._chunks.images or self._forms.next_is_image()):
+            return 0
+        return self._chunks.address(_SEGMENT_STRIDE)
 
     def blob(self, reducer: int, value: Any, form: int) -> tuple[bytes, bool] | None:
-        if self._stores_blobs:
-            try:
-                reference, extent, held = self._blobs.store(value, form)
-            except Unavailable as error:
-                self._go_inline(error)
-            else:
-                self._add(reducer, handle.BLOB, handle.EXTENT.pack(*extent))
-                return reference, held
-        return None
+        try:
+            stored = self._blobs.store(value, form)
+        except Unavailable as error:
+            self._go_inline(error)
+            return None
+        if not stored:
+            return None
+        reference, extent, held = stored
+        if extent:
+            self._add(reducer, handle.BLOB, handle.EXTENT.pack(*extent))
+        return reference, held
 
     def number(self, reducer: int, value: Any) -> int:
         number = self._classes.number(value)
@@ -112,11 +117,14 @@ class ShuffleWriter:
         address: int,
         image_end: int,
         expanded: int,
+        utf8: int,
         records: int,
         deferred: list[Any] | None,
     ) -> bool:
         """True if the segment is inline, so that its handle should not wait."""
         header.write(segment, address, image_end, expanded)
+        if not address:
+            self._forms.observe(len(segment), expanded, utf8)
         for number in sorted(self._globals.pop(reducer, ())):
             self._add_global(reducer, number)
         stored = True
@@ -185,7 +193,7 @@ class ShuffleWriter:
         return min(bound * 3 // 2 + 1, _MAX_DEFERRED) if 0 < size < 1 << 20 else bound
 
     def _go_inline(self, error: Unavailable) -> None:
-        self._reason, self._stores_blobs = self._reason or error.reason, False
+        self._reason, self._blobs.to_chunks = self._reason or error.reason, False
         self.counts[counters.WARNING + error.reason] += 1
 
     def _add(self, reducer: int, tag: int, data: Any) -> None:

@@ -10,12 +10,13 @@ from zc_serializer import fallback
 from zc_serializer.fallback import Code
 from zc_serializer.space.plan import Plan
 
-# Below this many bytes a second, what Spark's compression may save outweighs the copies it costs.
-SLOW_LINK = 150 << 20
+# In bytes a second. On a slow link any compression pays; on a very slow one, only bytes count.
+SLOW_LINK, VERY_SLOW_LINK = 150 << 20, 10 << 20
 # Each pair of a map and a reducer costs a request, where Spark fetches many blocks in one.
 MAX_REDUCERS = 2000
-# A writer's staging is divided among the reducers, and images fill a small share too often.
-MAX_IMAGE_REDUCERS = 500
+# How many times smaller a large value must get for compressing it to pay. The less it shrinks, the
+# slower LZ4 is, and on one host it saves only a trip through the page cache.
+RATIO_ON_ONE_HOST, RATIO_ON_A_LINK, RATIO_ON_A_SLOW_LINK = 8.0, 2.0, 1.1
 
 NO_AGENT = "This executor's agent does not answer; its log has the cause."
 NO_PORT = Code.PORT.because("This executor's agent found no free port; check spark.zc.port.")
@@ -55,9 +56,10 @@ _STOCK_SHUFFLE = {
 
 
 class Route(NamedTuple):
-    images: bool  # segments are object images in chunks, and not compact records inline
+    images: bool  # every segment is an image; if not, the writer chooses for those in chunks
     blobs: bool  # large values go into chunks
-    reason: str  # why not images
+    reason: str  # why segments go inline; empty if they go through chunks
+    ratio: float = RATIO_ON_A_LINK  # by which a large value must shrink to be compressed; 0: never
 
 
 class View(NamedTuple):
@@ -105,25 +107,23 @@ def obstacle(conf: Mapping[str, str], local: bool) -> str:
     return ""
 
 
-def settled(plan: Plan, reducers: int = 1) -> Route | None:
+def settled(plan: Plan) -> Route | None:
     """The route, if it does not depend on the state of the cluster."""
     if plan.obstacle:
         return inline(plan.obstacle)
-    return _through_chunks(plan, reducers) if plan.local else None
+    return _through_chunks(plan) if plan.local else None
 
 
-def _through_chunks(plan: Plan, reducers: int) -> Route:
-    if plan.route == "exchange" or reducers <= MAX_IMAGE_REDUCERS:
-        return Route(True, True, "")
-    reason = f"For over {MAX_IMAGE_REDUCERS} reducers, records are faster in the compact form."
-    return Route(False, True, Code.FASTER.because(reason))
+def _through_chunks(plan: Plan) -> Route:
+    forced = plan.route == "exchange"
+    return Route(forced, True, "", 0 if forced else RATIO_ON_ONE_HOST)
 
 
 def choose(plan: Plan, view: View, reducers: int) -> Route:
     if view.trouble:
         return inline(view.trouble)
     if plan.route == "exchange" or (plan.one_host and plan.share and view.shared):
-        return _through_chunks(plan, reducers)
+        return _through_chunks(plan)
     if not view.verified or view.members < plan.executors:
         return inline(Code.STARTING.because("Not every executor's agent has been reached yet."))
     if reducers > MAX_REDUCERS:
@@ -133,11 +133,9 @@ def choose(plan: Plan, view: View, reducers: int) -> Route:
             )
         )
     if 0 < view.speed < SLOW_LINK:
-        return inline(
-            Code.FASTER.because(
-                f"The link between executors carries less than {format_bytes(SLOW_LINK)} a second."
-            )
-        )
+        slow = f"The link between executors carries less than {format_bytes(SLOW_LINK)} a second."
+        blobs = view.speed >= VERY_SLOW_LINK
+        return Route(False, blobs, Code.FASTER.because(slow), RATIO_ON_A_SLOW_LINK)
     return Route(
         False,
         True,

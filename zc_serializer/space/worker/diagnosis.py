@@ -33,5 +33,5 @@ def diagnose(plan: Plan, seconds: float = 5) -> dict[str, Any]:
             chosen = chosen or route.choose(plan, view, reducers=1)
     if report["problem"] or not chosen:
         chosen = route.inline(str(report["problem"]))
-    name = "exchange" if chosen.images else "inline"
+    name = "inline" if chosen.reason else "exchange"
     return {"route": name, "blobs": chosen.blobs, "reason": chosen.reason, **report}

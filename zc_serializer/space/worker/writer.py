@@ -31,7 +31,7 @@ class ChunkWriter:
 
     @cached_property
     def _route(self) -> route.Route:
-        if decided := route.settled(self._plan, self._reducers):
+        if decided := route.settled(self._plan):
             return decided
         try:
             view, _ = Request(self._dirs, "view").answer(_AGENT_SECONDS)
@@ -46,8 +46,18 @@ class ChunkWriter:
 
     @property
     def reason(self) -> str:
-        """Why not images."""
+        """Why segments go inline."""
         return self._route.reason
+
+    @property
+    def images(self) -> bool:
+        """Whether every segment must be an image."""
+        return self._route.images
+
+    @property
+    def ratio(self) -> float:
+        """By which a large value must shrink to be compressed; 0 if none is."""
+        return self._route.ratio
 
     def address(self, size: int) -> int:
         """Where the next segment is laid out for. A clash only costs its reader a pointer shift."""
