@@ -47,9 +47,10 @@ class Partitioner:
         -2: too much is staged or deferred, so every segment is due."""
     def take(
         self, reducer: int, release: bool, /
-    ) -> tuple[bytearray, int, int, int, int, int, list[Any] | None] | None:
-        """The segment with its header blank, its address, the image's end, the expanded size, the
-        bytes of UTF-8, the number of records, and those deferred to pickle."""
+    ) -> tuple[bytearray, int, int, int, tuple[int, int], int, list[Any] | None] | None:
+        """The segment with its header blank, its address, the image's end, the largest image that
+        it expands to, the sum of those with its bytes of UTF-8, the number of records, and those
+        deferred to pickle."""
     def waiting(self) -> list[int]: ...
 
 @final

@@ -14,7 +14,7 @@ from zc_serializer.errors import DamagedError
 OPS = (
     "RECORD PAIR DEFERRED REF NONE FALSE TRUE INT1 INT2 INT4 INT8 BIGINT FLOAT ASCII UTF8 BYTES "
     "BYTEARRAY BLOB DATE DATETIME TUPLE FROZENSET LIST DICT SET APPEND SETITEMS ADD NAMED FIELDS "
-    "CALL NEW BUILD GLOBAL POP NOTE NOTED KEEP KEPT RUN RUN_KEEP AGAIN "
+    "CALL NEW BUILD GLOBAL POP NOTE NOTED KEEP KEPT RUN RUN_KEEP AGAIN BREAK"
 )
 _NAMES = OPS.split()
 _CONSTANTS = {"NONE": None, "FALSE": False, "TRUE": True}
@@ -46,6 +46,8 @@ class _Program:
 
 class Decoder:
     """Stands in for the Loader in _native.pyi."""
+
+    copied = False
 
     def __init__(self, host: Any, data: Any, deferred: Iterable[Any]) -> None:
         self._host, self._data, self._deferred = host, data, iter(deferred)
@@ -136,6 +138,8 @@ class Decoder:
             noted_then, value = kept[program.count()]
             notes += noted_then
             stack.append(value)
+        elif op == "BREAK":
+            kept.clear()
         else:
             raise DamagedError("a compact segment cannot refer to an image")
 

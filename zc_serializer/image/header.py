@@ -32,7 +32,7 @@ class Header(NamedTuple):
 
     address: int  # that the image is laid out for
     image_end: int  # where the program starts
-    expanded: int  # the image that a compact program becomes
+    expanded: int  # the largest image that a compact program becomes
     build: int
     subspace: int  # checksum of the sender's class sub-space
     seed: int

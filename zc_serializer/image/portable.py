@@ -29,7 +29,7 @@ class Partitioner:
 
     def take(self, reducer: int, release: bool) -> tuple[Any, ...]:
         batch = self._batches.pop(reducer)
-        return bytearray(header.SIZE), 0, header.SIZE, 0, 0, len(batch), batch
+        return bytearray(header.SIZE), 0, header.SIZE, 0, (0, 0), len(batch), batch
 
     def waiting(self) -> list[int]:
         return list(self._batches)

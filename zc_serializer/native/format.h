@@ -8,9 +8,10 @@
 
 #define HEADER_SIZE 64
 #define SEGMENT_FULL (240 << 10) /* image and program together; small enough to stay in cache */
-#define MAX_IMAGE (1 << 20)      /* a record that outgrows this goes on in the compact form */
-#define LARGE (8 << 10)          /* a value this long is stored apart, as a blob */
-#define BATCH 1000               /* items added to a container at a time */
+#define PART_FULL (240 << 10) /* the image that a compact program expands to between two BREAKs */
+#define MAX_IMAGE (1 << 20)   /* a record that outgrows this goes on in the compact form */
+#define LARGE (8 << 10)       /* a value this long is stored apart, as a blob */
+#define BATCH 1000            /* items added to a container at a time */
 
 /* A code names an image object (its offset / 8, even) or a singleton (2 * index + 1). */
 /* clang-format off */
@@ -45,7 +46,8 @@
     X(KEPT)      /* the i-th of those */                                                          \
     X(RUN)       /* program -> the value that it builds */                                        \
     X(RUN_KEEP)  /* the same, and keeps the value with what it noted */                           \
-    X(AGAIN)     /* repeats the i-th kept RUN_KEEP with the same objects */
+    X(AGAIN)     /* repeats the i-th kept RUN_KEEP with the same objects */                     \
+    X(BREAK)     /* before a compact record: forgets all that is kept, and starts a new image */
 /* clang-format on */
 
 #define X(name) OP_##name,

@@ -47,6 +47,13 @@ static void drop_copies(Block *block) {
 
 /* ---- the type ---- */
 
+static void release_block(Loader *l) {
+    Block *block = l->block;
+    l->block = NULL, l->room = 0;
+    if (block && l->copied) drop_copies(block);
+    if (block) (l->copied || block->end == HEADER_SIZE ? block_recycle : block_retire)(block);
+}
+
 static int Loader_close(Loader *l) {
     l->at = l->end = NULL;
     Stack *stacks[] = {&l->stack, &l->notes, &l->kept};
@@ -57,10 +64,8 @@ static int Loader_close(Loader *l) {
         PyMem_Free(old.items);
     }
     if (l->link && (*l->link = l->next)) l->next->link = l->link;
-    Block *block = l->block;
-    l->block = NULL, l->link = NULL;
-    if (block && l->copied) drop_copies(block);
-    if (block) (l->copied || block->end == HEADER_SIZE ? block_recycle : block_retire)(block);
+    l->link = NULL;
+    release_block(l);
     if (l->source.obj) PyBuffer_Release(&l->source);
     Py_CLEAR(l->deferred);
     Py_CLEAR(l->host);
@@ -93,6 +98,22 @@ static int open_image(Loader *l, Pages *pages, uintptr_t address, const char *ad
     return 0;
 }
 
+/* Takes a block for a compact program to expand into, unless too much is pinned. */
+static int make_room(Loader *l, size_t room) {
+    if (!may_pin()) return l->copied = true, 0;
+    if (!(l->block = block_take(room))) return -1;
+    l->room = room;
+    return 0;
+}
+
+int start_next_image(Loader *l) {
+    size_t room = l->room;
+    stack_cut(&l->kept, 0);
+    if (!room) return 0;
+    release_block(l);
+    return make_room(l, room);
+}
+
 static int open_compact(Loader *l, PyObject *segment, size_t expanded) {
     if (PyObject_GetBuffer(segment, &l->source, PyBUF_SIMPLE) < 0) return -1;
     if (l->image_end != HEADER_SIZE || l->source.len < HEADER_SIZE) {
@@ -101,12 +122,7 @@ static int open_compact(Loader *l, PyObject *segment, size_t expanded) {
     }
     l->at = (uint8_t *)l->source.buf + HEADER_SIZE,
     l->end = (uint8_t *)l->source.buf + l->source.len;
-    if (!expanded) return 0;
-    if (!may_pin()) return l->copied = true, 0;
-    size_t room = HEADER_SIZE + Py_MIN(expanded, MAX_IMAGE - HEADER_SIZE);
-    if (!(l->block = block_take(room))) return -1;
-    l->room = room;
-    return 0;
+    return expanded ? make_room(l, HEADER_SIZE + Py_MIN(expanded, MAX_IMAGE - HEADER_SIZE)) : 0;
 }
 
 static PyObject *Loader_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {

@@ -29,6 +29,7 @@ void stack_cut(Stack *stack, size_t length);
 
 /* loader.c */
 int loader_init(void);
+int start_next_image(Loader *l);
 
 /* A borrowed reference. */
 static inline PyObject *resolve(Loader *l, const uint8_t *operand) {

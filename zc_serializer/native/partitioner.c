@@ -72,13 +72,22 @@ static inline bool came_before(Writer *w, PyObject *pair) {
     return (*seen = mark) == before;
 }
 
+/* A compact segment is a fraction of its image's size, so it holds several images' worth. */
+static __attribute__((noinline)) int put_break(Writer *w, Segment *s) {
+    forget_kept(w, s);
+    s->largest = Py_MAX(s->largest, s->expanded), s->earlier += s->expanded;
+    s->expanded = s->kept = 0;
+    return put_op(w, OP_BREAK);
+}
+
 static inline Segment *add(Writer *w, PyObject *pair) {
     Py_ssize_t reducer = reducer_of(w, ITEMS(pair)[0]);
     if (reducer < 0) return NULL;
     Segment *s = w->segments[reducer];
     if (unlikely(!s || !s->records) && !(s = segment_open(w, reducer))) return NULL;
-    const Mark before = {s->image.length, s->program.length, s->expanded, s->kept, s->memo.used};
     w->segment = s, w->program = &s->program, w->imaging = s->address != 0;
+    if (unlikely(s->expanded >= PART_FULL) && put_break(w, s) < 0) return NULL;
+    const Mark before = {s->image.length, s->program.length, s->expanded, s->kept, s->memo.used};
     int status = put_record(w, ITEMS(pair)[0], ITEMS(pair)[1], came_before(w, pair));
     if (unlikely(status < 0)) status = defer(w, &before, pair);
     if (w->notes) forget_notes(w);
@@ -102,7 +111,7 @@ static Py_ssize_t fill(Writer *w, PyObject *records) {
         Segment *s = add(w, record);
         Py_DECREF(record);
         if (!s) return INPUT_ENDED;
-        if (s->image.length + s->program.length + s->expanded >= SEGMENT_FULL) return s->reducer;
+        if (s->image.length + s->program.length >= SEGMENT_FULL) return s->reducer;
         if (w->staged > w->staging_bound || w->deferred > w->deferred_bound) return ALL_DUE;
     }
     if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_StopIteration)) PyErr_Clear();
@@ -143,13 +152,15 @@ static PyObject *Partitioner_take(Writer *w, PyObject *args) {
                 memcpy(to + HEADER_SIZE, s->image.data + HEADER_SIZE, image - HEADER_SIZE);
             memcpy(to + image, s->program.data, program);
         }
-        Py_SETREF(taken, Py_BuildValue("NkkkkkO", data, s->address, image, s->expanded, s->utf8,
-                                       s->records, s->deferred ? s->deferred : Py_None));
+        Py_SETREF(taken, Py_BuildValue("Nkkk(kk)kO", data, s->address, image,
+                                       Py_MAX(s->largest, s->expanded), s->earlier + s->expanded,
+                                       s->utf8, s->records, s->deferred ? s->deferred : Py_None));
         if (!taken) return NULL;
         w->deferred -= s->deferred ? (size_t)Py_SIZE(s->deferred) : 0;
         Py_CLEAR(s->deferred);
         forget_kept(w, s);
-        s->program.length = s->expanded = s->utf8 = s->records = s->kept = 0;
+        s->program.length = s->records = s->kept = 0;
+        s->expanded = s->largest = s->earlier = s->utf8 = 0;
     }
     if (s && (release || s->image.size + s->program.size > 3 * SEGMENT_FULL)) segment_free(w, s);
     w->running = false;

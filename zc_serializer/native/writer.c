@@ -3,6 +3,7 @@
 
 /* Deeper records are pickled, which gives stock's result or stock's error. */
 #define MAX_DEPTH 128
+#define UTF8_CALL 64 /* starting to encode a string takes as long as this many bytes of it */
 
 int staging_grow(Writer *w, Staging *staging, size_t more) {
     size_t need = staging->length + more;
@@ -245,7 +246,7 @@ static int put_utf8(Writer *w, PyObject *o) {
     PyObject *utf8 = PyUnicode_AsEncodedString(o, "utf-8", "surrogatepass");
     if (!utf8) return FAILED;
     size_t n = (size_t)PyBytes_GET_SIZE(utf8);
-    if (!in_scratch(w)) w->segment->utf8 += n;
+    if (!in_scratch(w)) w->segment->utf8 += n + UTF8_CALL;
     int status = counted(w, OP_UTF8, n, PyBytes_AS_STRING(utf8), n);
     Py_DECREF(utf8);
     return status;

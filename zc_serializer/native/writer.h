@@ -11,10 +11,11 @@ typedef struct {
 
 /* The segment that is being filled for one reducer. */
 typedef struct {
-    Staging image, program; /* the image's length counts the header's place */
-    uintptr_t address;      /* what the image is laid out for; 0 in the compact form */
-    size_t expanded;        /* the image that the compact form will become */
-    size_t utf8;            /* bytes of text that were encoded for it */
+    Staging image, program;  /* the image's length counts the header's place */
+    uintptr_t address;       /* what the image is laid out for; 0 in the compact form */
+    size_t expanded;         /* the image that the compact form will become, since its last BREAK */
+    size_t largest, earlier; /* of the images before that BREAK, and their sum */
+    size_t utf8;             /* bytes of text that were encoded, and some more for each string */
     size_t records, kept;
     size_t charged;     /* memory that the memo takes or holds */
     Memo memo;          /* immutable value -> 2 * code, or 2 * its KEEP's number + 1 */

@@ -23,7 +23,7 @@ class Forms:
         return is_image
 
     def observe(self, size: int, expanded: int, utf8: int) -> None:
-        """Takes a compact segment's bytes: all, as objects, and of text that is not ASCII."""
+        """Takes a compact segment's bytes: as it is, as objects, and of text that is not ASCII."""
         compact = _MOVED_BYTE * size + _EXPANDED_BYTE * expanded + _UTF8_BYTE * utf8
         image = _MOVED_BYTE * max(expanded, size) + _PLACING
         self._images = _IMAGES_IN_A_ROW if image < compact else 0

@@ -55,8 +55,10 @@ class ShuffleReader:
                 self._blobs.start(current.table)
                 for piece in current.pieces:
                     yield (records := self._load(piece, current.subspace))
-                    if not isinstance(records, list) and records.failed:
-                        return
+                    if not isinstance(records, list):
+                        if records.failed:
+                            return
+                        self._counts["copied_segments"] += records.copied
                     del records
                 self._report_counts()
         except (Exception, ChunkLost) as error:
@@ -107,7 +109,6 @@ class ShuffleReader:
         )
         self._counts["segments"] += 1
         self._counts["patched_segments"] += loader.patched
-        self._counts["copied_segments"] += loader.copied
         return loader
 
     def _load_globals(self, piece: handle.Piece) -> None:

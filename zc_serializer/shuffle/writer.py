@@ -117,14 +117,14 @@ class ShuffleWriter:
         address: int,
         image_end: int,
         expanded: int,
-        utf8: int,
+        costs: tuple[int, int],
         records: int,
         deferred: list[Any] | None,
     ) -> bool:
         """True if the segment is inline, so that its handle should not wait."""
         header.write(segment, address, image_end, expanded)
         if not address:
-            self._forms.observe(len(segment), expanded, utf8)
+            self._forms.observe(len(segment), *costs)
         for number in sorted(self._globals.pop(reducer, ())):
             self._add_global(reducer, number)
         stored = True
