@@ -80,9 +80,11 @@ static inline void make_permanent(PyObject *o) {
 #endif
 }
 
+static inline bool is_referred_to(PyObject *o) { return (COUNT(o) & ~SHARED) != IDLE; }
+
 static inline bool in_use(PyObject *o) {
     /* The intern table's references are not counted. */
-    return (COUNT(o) & ~SHARED) != IDLE ||
+    return is_referred_to(o) ||
            (Py_TYPE(o) == &PyUnicode_Type && ((PyASCIIObject *)o)->state.interned);
 }
 
@@ -171,8 +173,8 @@ static inline void str_moved(PyObject *o, uintptr_t address) {
 #endif
 }
 
-ALWAYS_INLINE PyObject *place_str(char *at, uintptr_t address, bool ascii, size_t kind,
-                                  size_t length, const void *data, Py_hash_t hash) {
+ALWAYS_INLINE PyObject *place_str_head(char *at, bool ascii, size_t kind, size_t length,
+                                       Py_hash_t hash) {
     PyASCIIObject *o = place_head(at, str_size(ascii, kind, length), 0, &PyUnicode_Type);
     PyASCIIObject fields = {.state = {.kind = kind & 7, .compact = 1, .ascii = ascii}};
 #if HAS_WSTR
@@ -182,9 +184,28 @@ ALWAYS_INLINE PyObject *place_str(char *at, uintptr_t address, bool ascii, size_
     o->length = (Py_ssize_t)length;
     o->hash = hash;
     o->state = fields.state;
-    memcpy(at + str_head(ascii), data, length * kind);
-    if (!ascii) str_moved((PyObject *)o, address);
     return (PyObject *)o;
+}
+
+ALWAYS_INLINE PyObject *place_str(char *at, uintptr_t address, bool ascii, size_t kind,
+                                  size_t length, const void *data, Py_hash_t hash) {
+    PyObject *o = place_str_head(at, ascii, kind, length, hash);
+    memcpy(at + str_head(ascii), data, length * kind);
+    if (!ascii) str_moved(o, address);
+    return o;
+}
+
+/* False if the text is not ASCII. It is copied in words, so up to 8 bytes past it are read. */
+ALWAYS_INLINE bool place_ascii(char *at, const uint8_t *text, size_t length) {
+    _Static_assert(sizeof(PyASCIIObject) % 8 == 0, "the last word lies within the object");
+    place_str_head(at, true, 1, length, -1);
+    uint64_t word, bits = 0;
+    for (at += str_head(true); length >= 8; length -= 8, at += 8, text += 8)
+        memcpy(&word, text, 8), memcpy(at, &word, 8), bits |= word;
+    memcpy(&word, text, 8);
+    word &= ((uint64_t)1 << 8 * length) - 1;
+    memcpy(at, &word, 8);
+    return !((bits | word) & 0x8080808080808080u);
 }
 
 /* False only for a string that the legacy API made, before 3.12, and nothing has used since. */
@@ -295,6 +316,15 @@ static inline bool list_fill(PyObject *o, PyObject **items, size_t n) {
 /* No reference count is zero, so a zero word starts a tuple's collector head. */
 static inline PyObject *object_at(char *at) { return (PyObject *)(COUNT(at) ? at : at + GC_HEAD); }
 
+ALWAYS_INLINE size_t number_or_bytes_size(PyObject *o) {
+    PyTypeObject *type = Py_TYPE(o);
+    /* A branch, not arithmetic: a walk over an image can then run ahead of its loads. */
+    if (type == &PyLong_Type)
+        return likely(int_length(o) <= 2) ? SHORT_INT_SIZE : int_size(int_length(o));
+    if (type == &PyFloat_Type) return FLOAT_SIZE;
+    return type == &PyBytes_Type ? bytes_size((size_t)((PyVarObject *)o)->ob_size) : 0;
+}
+
 /* The bytes that `o` takes in an image, or 0 for a type that images do not hold. */
 ALWAYS_INLINE size_t image_size(PyObject *o) {
     PyTypeObject *type = Py_TYPE(o);
@@ -307,11 +337,7 @@ ALWAYS_INLINE size_t image_size(PyObject *o) {
         if (likely(s->state.ascii)) return str_size(true, 1, (size_t)s->length);
         return str_size(false, s->state.kind, (size_t)s->length);
     }
-    /* A branch, not arithmetic: a walk over an image can then run ahead of its loads. */
-    if (type == &PyLong_Type)
-        return likely(int_length(o) <= 2) ? SHORT_INT_SIZE : int_size(int_length(o));
-    if (type == &PyFloat_Type) return FLOAT_SIZE;
-    return type == &PyBytes_Type ? bytes_size((size_t)((PyVarObject *)o)->ob_size) : 0;
+    return number_or_bytes_size(o);
 }
 
 /* Copies a str, bytes, int or float that is no singleton. It will be used at `address`. */

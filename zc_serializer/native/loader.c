@@ -175,7 +175,7 @@ static PyObject *Loader_next(Loader *l) {
     }
     l->running = true;
     bool more = l->at < l->end;
-    PyObject *record = more ? next_record(l) : NULL;
+    PyObject *record = !more ? NULL : l->room ? expand_record(l) : next_record(l);
     if (!record) {
         if (more) fail(l);
         Loader_close(l);

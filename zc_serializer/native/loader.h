@@ -26,10 +26,28 @@ typedef struct Loader {
 /* program.c */
 PyObject *next_record(Loader *l);
 void stack_cut(Stack *stack, size_t length);
+int stack_grow(Stack *stack);
+
+/* expand.c: the same as next_record, for a loader that has room. */
+PyObject *expand_record(Loader *l);
 
 /* loader.c */
 int loader_init(void);
 int start_next_image(Loader *l);
+
+/* Steals `o`, which may be NULL from a call that failed. */
+ALWAYS_INLINE int stack_push(Stack *stack, PyObject *o) {
+    if (unlikely(!o || (stack->length == stack->size && stack_grow(stack) < 0))) {
+        Py_XDECREF(o);
+        return -1;
+    }
+    stack->items[stack->length++] = o;
+    return 0;
+}
+
+ALWAYS_INLINE bool is_expanded(Loader *l, PyObject *o) {
+    return l->room && (uintptr_t)o - (uintptr_t)l->block->start < l->block->end;
+}
 
 /* A borrowed reference. */
 static inline PyObject *resolve(Loader *l, const uint8_t *operand) {

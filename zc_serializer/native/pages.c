@@ -52,12 +52,15 @@ void block_recycle(Block *block) {
 /* The compiler swaps a constant tuple's items for their interned twins, and drops references that
  * the image never counted. Counts in such a block say nothing, so it is kept for good. */
 ALWAYS_INLINE bool was_rewritten(Block *block, PyObject *tuple) {
-    for (Py_ssize_t i = 0; i < Py_SIZE(tuple); i++) {
-        PyObject *item = ITEMS(tuple)[i];
-        if ((uintptr_t)item - (uintptr_t)block->start >= block->end && !is_singleton(item))
-            return true;
-    }
+#define IS_FOREIGN(i)                                                                              \
+    unlikely((uintptr_t)ITEMS(tuple)[i] - (uintptr_t)block->start >= block->end &&                 \
+             !is_singleton(ITEMS(tuple)[i]))
+    Py_ssize_t n = ((PyVarObject *)tuple)->ob_size;
+    if (likely(n == 2)) return IS_FOREIGN(0) || IS_FOREIGN(1);
+    while (n--)
+        if (IS_FOREIGN(n)) return true;
     return false;
+#undef IS_FOREIGN
 }
 
 ALWAYS_INLINE bool holds_block(Block *block, PyObject *o) {
@@ -79,13 +82,24 @@ static bool seems_idle(Block *block) {
 static bool is_idle(Block *block) {
     bool strings = false;
     for (char *at = block->start + HEADER_SIZE, *end = block->start + block->end; at < end;) {
+        /* A branch for each kind of object, in which the general functions fold to little. */
         PyObject *o = object_at(at);
-        if (holds_block(block, o)) {
+        size_t size;
+        bool held;
+        if (!COUNT(at)) {
+            held = is_referred_to(o) || was_rewritten(block, o);
+            size = likely(Py_SIZE(o) == 2) ? tuple_size(2) : tuple_size((size_t)Py_SIZE(o));
+        } else if (Py_TYPE(o) == &PyUnicode_Type) {
+            held = in_use(o), size = image_size(o);
+            strings |= str_has_caches(o);
+        } else {
+            held = is_referred_to(o), size = number_or_bytes_size(o);
+        }
+        if (unlikely(held)) {
             block->used = (size_t)(at - block->start);
             return false;
         }
-        strings |= Py_TYPE(o) == &PyUnicode_Type && str_has_caches(o);
-        at += image_size(o);
+        at += size;
     }
     for (size_t at = HEADER_SIZE; strings && at < block->end;) {
         PyObject *o = object_at(block->start + at);

@@ -5,6 +5,8 @@
 
 Py_ssize_t reducer_of(Writer *w, PyObject *key) {
     Py_hash_t hash;
+    if (w->portable && (PyUnicode_CheckExact(key) || PyLong_CheckExact(key)))
+        return (hash = Py_TYPE(key)->tp_hash(key)) == -1 ? -1 : modulo(hash, w->reducers);
     int status = w->portable ? portable_hash(key, &hash, 0) : 0;
     if (status) return status < 0 ? -1 : modulo(hash, w->reducers);
 

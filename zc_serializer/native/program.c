@@ -9,7 +9,7 @@ void stack_cut(Stack *stack, size_t length) {
     }
 }
 
-static int stack_grow(Stack *stack) {
+int stack_grow(Stack *stack) {
     size_t size = 2 * stack->size + 32;
     PyObject **items = PyMem_Realloc(stack->items, size * sizeof *items);
     if (!items) {
@@ -20,16 +20,6 @@ static int stack_grow(Stack *stack) {
     return 0;
 }
 
-/* Steals `o`, which may be NULL from a call that failed. */
-ALWAYS_INLINE int stack_push(Stack *stack, PyObject *o) {
-    if (unlikely(!o || (stack->length == stack->size && stack_grow(stack) < 0))) {
-        Py_XDECREF(o);
-        return -1;
-    }
-    stack->items[stack->length++] = o;
-    return 0;
-}
-
 /* ---- expanding the compact form into an image ---- */
 
 /* Room for one more object, or NULL if it must go on the heap. */
@@ -37,10 +27,6 @@ ALWAYS_INLINE char *room_for(Loader *l, size_t size) {
     if (size >= LARGE || !l->room || l->block->end + size > l->room) return NULL;
     l->block->end += size;
     return l->block->start + l->block->end - size;
-}
-
-ALWAYS_INLINE bool is_expanded(Loader *l, PyObject *o) {
-    return l->room && (uintptr_t)o - (uintptr_t)l->block->start < l->block->end;
 }
 
 /* Steals a heap object, and gives its copy in the image if there is room. */

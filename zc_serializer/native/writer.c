@@ -56,6 +56,7 @@ ALWAYS_INLINE int fixed(Writer *w, int op, const void *operand, size_t size) {
 
 /* An op, the varint n, then `size` bytes. */
 ALWAYS_INLINE int counted(Writer *w, int op, size_t n, const void *data, size_t size) {
+    if (likely(n < 128) && !size) return fixed(w, op, &n, 1);
     size_t width = 1;
     for (size_t rest = n; rest >= 128; rest >>= 7) width++;
     char *at = start_op(w, op, width + size);
@@ -70,6 +71,18 @@ int put_op(Writer *w, int op) { return start_op(w, op, 0) ? IMMUTABLE : FAILED; 
 int put_count(Writer *w, int op, size_t n) { return counted(w, op, n, NULL, 0); }
 int put_fixed(Writer *w, int op, const void *operand, size_t size) {
     return fixed(w, op, operand, size);
+}
+
+/* The compact form of a short ASCII string that no other record has, as most are. */
+ALWAYS_INLINE int put_short_ascii(Writer *w, const char *text, size_t n) {
+    char *at = start_op(w, OP_ASCII, 1 + n);
+    if (!at) return FAILED;
+    *at++ = (char)n;
+    if (n >= 8 && n <= 16)
+        memcpy(at, text, 8), memcpy(at + n - 8, text + n - 8, 8);
+    else
+        memcpy(at, text, n);
+    return IMMUTABLE;
 }
 
 /* ---- the image ---- */
@@ -110,7 +123,8 @@ ALWAYS_INLINE int image_leaf(Writer *w, PyObject *o, size_t size) {
  * its items. */
 ALWAYS_INLINE int close_tuple(Writer *w, size_t n) {
     Segment *s = w->segment;
-    if (!goes_in_image(w, tuple_size(n)) || w->pendings < n) return put_count(w, OP_TUPLE, n);
+    if (!goes_in_image(w, tuple_size(n)) || w->pendings < n)
+        return counted(w, OP_TUPLE, n, NULL, 0);
     size_t offset = s->image.length + GC_HEAD;
     char *at = extend(w, &s->image, tuple_size(n));
     if (!at) return FAILED;
@@ -186,7 +200,7 @@ static inline int put_kept(Writer *w, PyObject *o) {
     MemoEntry *entry = memo_find(&w->segment->memo, o);
     if (!entry) return 0;
     size_t number = entry->value / 2;
-    if (entry->value & 1) return put_count(w, OP_KEPT, number);
+    if (entry->value & 1) return counted(w, OP_KEPT, number, NULL, 0);
     if (!(number & 1)) mark_shared(w->segment->image.data + 8 * number);
     return push(w, number);
 }
@@ -399,7 +413,13 @@ static int put_other(Writer *w, PyObject *o, bool shared) {
 ALWAYS_INLINE int put_value(Writer *w, PyObject *o, bool shared) {
     PyTypeObject *type = Py_TYPE(o);
     if (type == &PyLong_Type) return put_int(w, o);
-    if (type == &PyUnicode_Type) return put_str(w, o, shared);
+    if (type == &PyUnicode_Type) {
+        if (w->imaging || shared || !PyUnicode_IS_COMPACT_ASCII(o) || PyUnicode_GET_LENGTH(o) > 127)
+            return put_str(w, o, shared);
+        size_t n = (size_t)PyUnicode_GET_LENGTH(o);
+        goes_in_image(w, str_size(true, 1, n));
+        return put_short_ascii(w, (char *)o + str_head(true), n);
+    }
     if (type == &PyFloat_Type) return put_float(w, o);
     return put_other(w, o, shared);
 }
@@ -410,7 +430,8 @@ int put_record(Writer *w, PyObject *key, PyObject *value, bool again) {
     if (put_value(w, key, again || is_shared(key, 0)) < 0 ||
         put_value(w, value, again || is_shared(value, 0)) < 0)
         return FAILED;
-    if (!goes_in_image(w, tuple_size(2)) || w->pendings < 2) return put_op(w, OP_PAIR);
+    if (!goes_in_image(w, tuple_size(2)) || w->pendings < 2)
+        return start_op(w, OP_PAIR, 0) ? IMMUTABLE : FAILED;
     if (close_tuple(w, 2) < 0) return FAILED;
     w->pendings = 0;
     return fixed(w, OP_RECORD, w->pending, 4);
