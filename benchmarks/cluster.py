@@ -1,7 +1,8 @@
 """Whole `partitionBy` jobs on two executors that share no directory. It needs root.
 
 The cases named for a record shape compare `auto` with stock. Those named for a link speed run each
-shape, at a quarter of the size, by each route: they show where the routes cross.
+shape, at a quarter of the size, by each route: they show where the routes cross, and whether
+`auto` keeps up with the better one.
 """
 
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ def run(
         compare = partial(_compare, cluster, repeats=repeats)
         rows = compare({"auto": ZC}, [("unlimited", shape) for shape in shapes], scale)
         cases = [(link, shape) for link in links for shape in SHAPES]
-        return rows + compare(shuffle.ROUTES, cases, scale / 4)
+        return rows + compare({"auto": ZC} | shuffle.ROUTES, cases, scale / 4)
 
 
 def _compare(
@@ -67,6 +68,7 @@ def _time(
             sent, work = cluster.sent_bytes(), partial(shuffle.job, SHAPES[shape], scale, sc)
             timing = harness.timed(work, repeats, partial(harness.drop_shuffles, sc))
             megabytes = (cluster.sent_bytes() - sent) // repeats >> 20
+            harness.drop_shuffles(sc)
             timings.append(replace(timing, result=(timing.result, contents[shape]), seen=megabytes))
         stats = zc_serializer.stats(sc)
         assert bool(stats.inline_records or stats.exchange_records) == bool(conf), stats

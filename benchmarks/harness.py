@@ -23,7 +23,7 @@ class Timing:
     seconds: float
     result: Any
     seen: Any
-    first_seconds: float = 0
+    start_seconds: float = 0  # of the tiny shuffle that started the workers
 
 
 def application(
@@ -48,22 +48,48 @@ def measure(
     counters that show which route the job took.
     """
     with application(conf, master) as sc:
-        sc.parallelize([(i, i) for i in range(8)], 2).partitionBy(2).count()
+        start = timed(sc.parallelize([(i, i) for i in range(8)], 2).partitionBy(2).count, 1)
         timing = timed(partial(job, sc), repeats, partial(drop_shuffles, sc))
         result = (timing.result, verify(sc)) if verify else timing.result
-        return replace(timing, result=result, seen=observe(sc))
+        return replace(timing, result=result, seen=observe(sc), start_seconds=start.seconds)
+
+
+def first_runs(
+    sides: Mapping[str, tuple[Job, Mapping[str, str]]], applications: int, observe: Job, verify: Job
+) -> dict[str, Timing]:
+    """For each side's job and settings, the median time of the first run in a new application.
+
+    The sides take turns, so that they share the JVM's warmth and the machine's moods. Each has had
+    the same tiny shuffle before, which starts its workers, and has no file to recycle. The side
+    named "floor" is not verified, and the others only in their first application.
+    """
+    runs: dict[str, list[Timing]] = {name: [] for name in sides}
+    for turn in range(applications):
+        for name, (job, conf) in sides.items():
+            check = verify if not turn and name != "floor" else lambda sc: None
+            runs[name].append(measure(job, conf, repeats=1, observe=observe, verify=check))
+            if runs[name][-1].result[0] != runs[name][0].result[0]:
+                raise AssertionError(f"two applications of the side {name} disagree")
+    return {
+        name: replace(
+            timings[0],
+            seconds=statistics.median(timing.seconds for timing in timings),
+            start_seconds=statistics.median(timing.start_seconds for timing in timings),
+        )
+        for name, timings in runs.items()
+    }
 
 
 def timed(job: Callable[[], Any], repeats: int, tidy: Callable[[], None] = lambda: None) -> Timing:
-    """The median time. `tidy` follows each run that is long enough to leave much behind."""
+    """The median time. `tidy` comes between runs that are long enough to leave much behind."""
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
         result = job()
         times.append(time.perf_counter() - start)
-        if times[-1] > 0.5:
+        if times[-1] > 0.5 and len(times) < repeats:
             tidy()
-    return Timing(statistics.median(times), result, None, times[0])
+    return Timing(statistics.median(times), result, None)
 
 
 def drop_shuffles(sc: Any) -> None:
@@ -81,14 +107,20 @@ def speedup(stock: Timing, plugin: Timing) -> float:
     return stock.seconds / plugin.seconds
 
 
-def main(run: Callable[..., list[dict[str, Any]]], cases: Collection[str]) -> None:
-    """The command line of a benchmark whose `run(scale, only, repeats)` returns rows."""
+def main(run: Callable[..., list[dict[str, Any]]], cases: Collection[str], **switches: str) -> None:
+    """The command line of a benchmark whose `run(scale, only, repeats)` returns rows.
+
+    Each of `switches` names one more argument of `run`, a flag, and gives its help.
+    """
     parser = argparse.ArgumentParser(description=inspect.getdoc(inspect.getmodule(run)))
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the input's size")
     parser.add_argument("--only", nargs="+", choices=list(cases), default=list(cases))
     parser.add_argument("--repeats", type=int, default=3)
+    for name, meaning in switches.items():
+        parser.add_argument(f"--{name}", action="store_true", help=meaning)
     options = parser.parse_args()
-    show(run(options.scale, options.only, options.repeats))
+    flags = {name: getattr(options, name) for name in switches}
+    show(run(options.scale, options.only, options.repeats, **flags))
 
 
 def noted(row: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 Every serializer writes batches of 4,000 to a file whose pages are cached, and reads them back into
 Python records that a loop then visits. Ours also hashes each key and checks a checksum.
+`compact` is the default: on these shapes `auto` picks that form for every segment.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ import pickle
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, count
+from itertools import chain
 from typing import Any, NoReturn
 
 from pyspark import cloudpickle
@@ -49,10 +50,11 @@ class File:
 
     def __init__(self, fd: int, images: bool = True) -> None:
         self.fd, self.size, self.images = fd, 0, images
-        self._slots = count()
+        self.placed = 0  # images
 
     def address(self, size: int) -> int:
-        return RANGE_START + next(self._slots) * size
+        self.placed += 1
+        return RANGE_START + self.placed * size
 
     def write(self, data: Any, checksum: int = 0, aligned: bool = False) -> Extent:
         extent = Extent(0, self.size, os.pwrite(self.fd, data, self.size), checksum)
@@ -169,6 +171,7 @@ def _measure(name: str, records: list[Any], repeats: int) -> dict[str, float]:
             reads.append(time.perf_counter_ns() - middle)
         if list(read(file, written)) != records:
             raise AssertionError(f"{name} changed the records")
+        assert bool(file.placed) == (name == "image"), "the writer picked the other form"
     sums = {"write_ns": min(writes), "read_ns": min(reads), "bytes": file.size}
     return {figure: total / len(records) for figure, total in sums.items()}
 

@@ -1,7 +1,8 @@
 """Spark's own operators on local[2] with memory to spare: stock, the plugin, and the floor.
 
-The timed job counts the result and adds up its values. One more run, an eighth of the size and not
-timed, compares the keys too, and the sort's order.
+A time is the first run in a new application, as the median of `--repeats` applications. The timed
+job counts the result and adds up its values. One more run, an eighth of the size and not timed,
+compares the keys too, and the sort's order.
 """
 
 import operator
@@ -121,21 +122,26 @@ def floor(name: str, scale: float, sc: Any) -> Any:
     return sc.union(made).partitionBy(REDUCERS).keys().sum()
 
 
-def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
-    table = []
+def run(
+    scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3, headline: bool = False
+) -> list[dict[str, Any]]:
+    table, both = [], OPERATORS | ZC
+    setups = ({} if headline else {"operators": OPERATORS}) | {"both": both}
     for name in only:
-        measure = partial(harness.measure, repeats=15 if name == "tiny" else repeats)
         work, check = partial(job, name, scale), partial(verify, name, scale / 8)
-        stock = measure(work, verify=check)
+        sides = {side: (work, conf) for side, conf in ({"stock": {}} | setups).items()}
+        sides["floor"] = partial(floor, name, scale), both
+        found = harness.first_runs(sides, repeats, spark_itask.stats, check)
+        stock = found["stock"]
         row: dict[str, Any] = {"case": name, "stock_s": stock.seconds}
-        for label, conf in {"operators": OPERATORS, "both": {**OPERATORS, **ZC}}.items():
-            plugin = measure(work, conf, observe=spark_itask.stats, verify=check)
+        for label in setups:
+            plugin = found[label]
             assert plugin.seen.tasks or name == "repartition", "the operators did not run"
             row |= {f"{label}_s": plugin.seconds, f"{label}_x": harness.speedup(stock, plugin)}
-        row["floor_s"] = measure(partial(floor, name, scale), {**OPERATORS, **ZC}).seconds
+        row["floor_s"] = found["floor"].seconds
         table.append(harness.noted(row))
     return table
 
 
 if __name__ == "__main__":
-    harness.main(run, CASES)
+    harness.main(run, CASES, headline="leaves out the operators without the serializer")

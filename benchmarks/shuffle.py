@@ -1,7 +1,8 @@
-"""Whole `partitionBy` jobs on local[2]: stock, both routes, and the floor with nothing shuffled.
+"""Whole `partitionBy` jobs on local[2]: stock, each route, and the floor with nothing shuffled.
 
-The timed job counts each reducer's records. One more run, an eighth of the size and not timed,
-compares their keys and values.
+A time is the first run in a new application, as the median of `--repeats` applications. The timed
+job counts each reducer's records. One more run, an eighth of the size and not timed, compares their
+keys and values.
 """
 
 import dataclasses
@@ -162,21 +163,27 @@ def floor(case: Case, scale: float, sc: Any) -> Any:
     return counts.keyBy(int).partitionBy(case.read).keys().sum()
 
 
-def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3) -> list[dict[str, Any]]:
-    table = []
+def run(
+    scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 3, headline: bool = False
+) -> list[dict[str, Any]]:
+    table, routes = [], {"auto": ZC} | ({} if headline else ROUTES)
     for name in only:
-        measure = partial(harness.measure, repeats=15 if name == "tiny" else repeats)
-        work, check = (partial(step, CASES[name], scale) for step in (job, verify))
-        stock = measure(work, observe=shuffled_bytes, verify=check)
+        work, least, check = (partial(step, CASES[name], scale) for step in (job, floor, verify))
+        sides = {side: (work, conf) for side, conf in ({"stock": {}} | routes).items()}
+        found = harness.first_runs(
+            sides | {"floor": (least, ZC)}, repeats, _routes_and_bytes, check
+        )
+        stock = found["stock"]
         row: dict[str, Any] = {"case": name, "stock_s": stock.seconds}
-        for route, conf in ROUTES.items():
-            plugin = measure(work, conf, observe=_routes_and_bytes, verify=check)
-            stats, size = plugin.seen
-            assert getattr(stats, f"{route}_records") >= int(CASES[name].records * scale), stats
+        for route in routes:
+            plugin, stats = found[route], found[route].seen[0]
+            moved = stats.inline_records if route == "inline" else stats.exchange_records
+            assert moved >= int(CASES[name].records * scale), stats
             row |= {f"{route}_s": plugin.seconds, f"{route}_x": harness.speedup(stock, plugin)}
-            row[f"{route}_first_x"] = stock.first_seconds / plugin.first_seconds
-        row["inline_bytes_x"] = size / stock.seen
-        row["floor_s"] = measure(partial(floor, CASES[name], scale), ZC).seconds
+        if not headline:
+            row["inline_bytes_x"] = found["inline"].seen[1] / stock.seen[1]
+        row["floor_s"] = found["floor"].seconds
+        row |= {f"{side}_start_s": found[side].start_seconds for side in ("stock", "auto")}
         table.append(harness.noted(row))
     return table
 
@@ -193,4 +200,4 @@ def shuffled_bytes(sc: Any) -> int:
 
 
 if __name__ == "__main__":
-    harness.main(run, CASES)
+    harness.main(run, CASES, headline="leaves out the forced routes")
