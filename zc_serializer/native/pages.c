@@ -11,11 +11,12 @@
 #endif
 
 #define USUAL (256 << 10)
-#define WARM 4           /* free blocks kept */
-#define RECENT 8         /* retired blocks that are not yet counted as pinned */
-#define MAX_PINNED 20000 /* each is a mapping, and Linux allows a process 65,530 */
-#define SAMPLES 16       /* pinned blocks that stand for all of them */
-#define MUCH (4 << 20)   /* bytes pinned, below which none is sampled */
+#define WARM 4                 /* free blocks kept */
+#define RECENT 8               /* retired blocks that are not yet counted as pinned */
+#define MAX_PINNED 20000       /* each is a mapping, and Linux allows a process 65,530 */
+#define SAMPLES 16             /* pinned blocks that stand for all of them */
+#define LIVE_SAMPLE (32 << 10) /* bytes of a block that stand for all of it */
+#define MUCH (4 << 20)         /* bytes pinned, below which none is sampled */
 
 static Block *warm[WARM], *recent[RECENT], *pinned[MAX_PINNED];
 static size_t blocks, retired, pinned_blocks, pinned_bytes, live_bytes;
@@ -109,14 +110,14 @@ static bool is_idle(Block *block) {
     return true;
 }
 
-/* Bytes of the objects that are referred to, and of all that they hold. */
-static size_t count_live(Block *block) {
-    static uint64_t marks[MAX_IMAGE / 16 / 64 + 1];
-    size_t words = block->end / 16 / 64 + 1, live = 0;
+/* Bytes of the objects before `end` that are referred to, and of all that they hold. */
+static size_t count_live_before(Block *block, size_t end) {
+    static uint64_t marks[MAX_IMAGE / 16 / 64 + 2];
+    size_t words = (end + GC_HEAD) / 16 / 64 + 1, live = 0;
     memset(marks, 0, words * 8);
 #define MARK(o)                                                                                    \
     (marks[((char *)(o) - block->start) / 1024] |= 1ull << ((char *)(o) - block->start) / 16 % 64)
-    for (size_t at = HEADER_SIZE; at < block->end;) {
+    for (size_t at = HEADER_SIZE; at < end;) {
         PyObject *o = object_at(block->start + at);
         if (in_use(o)) MARK(o);
         at += image_size(o);
@@ -135,6 +136,14 @@ static size_t count_live(Block *block) {
     }
 #undef MARK
     return live;
+}
+
+/* A sort or a table holds much of every block, and a block's start shows how much. Only the bound
+ * on waste rests on this, never whether a block is recycled. */
+static size_t count_live(Block *block) {
+    size_t live = block->end > 2 * LIVE_SAMPLE ? count_live_before(block, LIVE_SAMPLE) : 0;
+    if (live < LIVE_SAMPLE / 8) return count_live_before(block, block->end);
+    return Py_MIN(live, LIVE_SAMPLE) * block->end / LIVE_SAMPLE;
 }
 
 /* Recycles the block or counts it as pinned. */
@@ -229,7 +238,7 @@ Block *block_take(size_t size) {
     if (block->size < size) {
         void *start = block->start ? mremap(block->start, block->size, size, MREMAP_MAYMOVE)
                                    : mmap(NULL, size, PROT_READ | PROT_WRITE,
-                                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+                                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
         if (start == MAP_FAILED) {
             unmap(block);
             return (Block *)PyErr_NoMemory();
