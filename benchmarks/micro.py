@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from statistics import geometric_mean
 from typing import Any, NoReturn
 
 from pyspark import cloudpickle
@@ -191,5 +192,13 @@ def run(scale: float = 1.0, only: Iterable[str] = SHAPES, repeats: int = 3) -> l
     return table
 
 
+def with_means(scale: float, only: Iterable[str], repeats: int) -> list[dict[str, Any]]:
+    table = run(scale, only, repeats)
+    for name in SERIALIZERS:
+        mean = geometric_mean([row["x"] for row in table if row["serializer"] == name])
+        table.append({"shape": "geometric mean", "serializer": name, "x": mean})
+    return table
+
+
 if __name__ == "__main__":
-    harness.main(run, SHAPES)
+    harness.main(with_means, SHAPES)

@@ -129,7 +129,7 @@ def run(
     setups = ({} if headline else {"operators": OPERATORS}) | {"both": both}
     for name in only:
         work, check = partial(job, name, scale), partial(verify, name, scale / 8)
-        sides = {side: (work, conf) for side, conf in ({"stock": {}} | setups).items()}
+        sides = {side: (work, conf) for side, conf in {"stock": {}, **setups}.items()}
         sides["floor"] = partial(floor, name, scale), both
         found = harness.first_runs(sides, repeats, spark_itask.stats, check)
         stock = found["stock"]

@@ -169,7 +169,7 @@ def run(
     table, routes = [], {"auto": ZC} | ({} if headline else ROUTES)
     for name in only:
         work, least, check = (partial(step, CASES[name], scale) for step in (job, floor, verify))
-        sides = {side: (work, conf) for side, conf in ({"stock": {}} | routes).items()}
+        sides = {side: (work, conf) for side, conf in {"stock": {}, **routes}.items()}
         found = harness.first_runs(
             sides | {"floor": (least, ZC)}, repeats, _routes_and_bytes, check
         )

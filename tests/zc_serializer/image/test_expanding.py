@@ -1,4 +1,4 @@
-"""Compact records become objects in warm pages, the same by the short way and by the interpreter."""
+"""Compact records become the same objects by the short way as by the interpreter."""
 
 import random
 import sys
