@@ -6,7 +6,7 @@
 
 #define MAX_VALUES 32
 #define MAX_TEXT 127 /* its length is one byte */
-#define MAX_OBJECT 320
+#define MAX_OBJECT 336
 #define MAX_OP 10 /* with its operand; or with a text's length, and a word read past that text */
 
 _Static_assert(GC_HEAD + sizeof(PyTupleObject) + 8 * MAX_VALUES + 15 <= MAX_OBJECT, "a tuple fits");

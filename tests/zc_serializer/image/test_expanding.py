@@ -85,7 +85,7 @@ def test_fuzz_the_short_way_against_the_interpreter():
         if chance.random() < 0.9:
             program = mutate(program, chance)
         wanted = outcome(program, 0)
-        found = outcome(program, chance.choice([1, 320, 4032, chance.randrange(3000), 1 << 60]))
+        found = outcome(program, chance.choice([1, 336, 4032, chance.randrange(3000), 1 << 60]))
         assert found == wanted, program
         errors.add(wanted[0])
     segments.sweep()
