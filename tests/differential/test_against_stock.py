@@ -2,8 +2,10 @@
 
 import functools
 import operator
+import random
 import re
 import tempfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,6 +24,7 @@ SETUPS = {
     "interrupted": {**OPERATORS, **FORCED},
     "interrupted with the serializer": {**OPERATORS, **ZC, **FORCED},
     "portable": {**OPERATORS, **FORCED, "spark.executorEnv.SPARK_ITASK_PORTABLE": "1"},
+    "exchange": {**OPERATORS, **ZC, "spark.zc.route": "exchange"},
     "inline": {**OPERATORS, **ZC, "spark.zc.route": "inline"},
     "only the serializer": ZC,
 }
@@ -73,7 +76,7 @@ def compare(setup, seeds, wanted):
     ("setup", "seeds"),
     [
         pytest.param("alone", SEEDS, marks=pytest.mark.smoke),
-        ("with the serializer", SEEDS[::3]),
+        ("exchange", SEEDS[::3]),
         ("interrupted", SEEDS[1::3]),
         pytest.param("interrupted with the serializer", SEEDS, marks=pytest.mark.smoke),
         ("portable", SEEDS[2::3]),
@@ -166,3 +169,31 @@ def test_sorts_have_stocks_bounds_with_one_pass_or_two(monkeypatch):
         assert large_sort(sc) == wanted
         monkeypatch.setattr(rdd, "MAX_CANDIDATES", 0)
         assert large_sort(sc) == wanted
+
+
+def every_form(sc):
+    """Compact segments of several images each, then images, and values that compress or do not."""
+
+    def records(part):
+        yield from ((i % 5000, (f"v{part}.{i}", i / 7, "shared text")) for i in range(20_000))
+        yield from ((i, f"{i}" + "漢字" * 300) for i in range(1500))
+        for i in range(20):
+            noise = random.Random(i).randbytes(i * 1000)
+            yield from ((i, kind(noise + bytes(40_000))) for kind in (bytes, bytearray))
+
+    def digest(pairs):
+        yield [zlib.crc32(repr(pair).encode()) for pair in pairs]
+
+    pairs = sc.parallelize(range(2), 2).flatMap(records)
+    shuffled = pairs.partitionBy(2), pairs.sortByKey(), pairs.groupByKey().mapValues(list)
+    return [rdd.mapPartitions(digest).collect() for rdd in shuffled]
+
+
+def test_every_form_in_one_shuffle():
+    with application() as sc:
+        wanted = every_form(sc)
+    with application(SETUPS["with the serializer"]) as sc:
+        assert every_form(sc) == wanted
+        stats = zc_serializer.stats(sc)
+    assert stats.exchange_records and not stats.fallbacks
+    print(stats)

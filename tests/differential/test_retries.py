@@ -21,6 +21,7 @@ pytestmark = pytest.mark.spark
 
 ROUTES = {
     "Spark's shuffle": OPERATORS,
+    "auto": {**OPERATORS, **ZC},
     "exchange": {**OPERATORS, **ZC, "spark.zc.route": "exchange"},
     "inline": {**OPERATORS, **ZC, "spark.zc.route": "inline"},
 }
@@ -85,7 +86,7 @@ def compare(route, kernel, cases, seed, directory):
     if wrong:
         raise WrongRecords("\n".join(wrong))
     assert native == [kernel == "native"]
-    assert bool(shuffles.exchange_records) == (route == "exchange")
+    assert bool(shuffles.exchange_records) == (route in ("auto", "exchange"))
     assert bool(shuffles.inline_records) or route != "inline"
     assert tasks.spills and 0 < tasks.counters["interrupts by force"] < tasks.interrupts
 
@@ -101,7 +102,7 @@ ALWAYS = [
     Case("repartition", "nothing", ("fresh", "pickled"), dies=False),
     Case("reduceByKey", "nothing", ("interrupted", "short of memory"), dies=True),
 ]
-QUICK = [("Spark's shuffle", "native"), ("exchange", "native"), ("inline", "portable")]
+QUICK = [("Spark's shuffle", "native"), ("auto", "native"), ("inline", "portable")]
 BY_POSITION = ["repartition", "zipWithIndex"]
 
 

@@ -88,7 +88,7 @@ def test_copying_stops_once_the_kept_records_are_gone(route, monkeypatch):
     wire = Wire(route).send((f"key{i}", i) for i in range(60_000))
     with wire.reading() as records:
         kept = [record for record in records if record[1] % 1000 == 0]
-    assert len(kept) == 60 and wire.counts.pop("copied_segments") > 10
+    assert len(kept) == 60 and wire.counts.pop("copied_segments") > wire.counts["segments"] / 2
     del kept
     with wire.reading() as records:
         assert sum(1 for _ in records) == 60_000

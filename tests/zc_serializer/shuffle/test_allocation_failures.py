@@ -64,7 +64,20 @@ def classes():
 
 def blobs():
     large = "x" * 9000
-    return [large, large, "y" * 9000, b"z" * 9000, bytearray(9000), Mapped(b"m" * 40_000)]
+    return [
+        large,
+        large,
+        "y" * 9000,
+        b"z" * 9000,
+        bytearray(9000),
+        Mapped(b"m" * 40_000),
+        Mapped(random.Random(0).randbytes(2000) + bytes(38_000)),
+    ]
+
+
+def several_images():
+    """A compact segment of these has a BREAK, between records that start on the short way."""
+    return [tuple(f"{i}{n:7000}" for n in range(18)) for i in range(3)] + [(1000, "text", [0.5])]
 
 
 def deferred():
@@ -135,7 +148,7 @@ def fail_in_turn(side, routes, sample, lengths):
         keep_nested_code_alive()
     totals, chance = Counter(), random.Random(1)
     for route in routes:
-        for make in (builtins, instances, classes, blobs, deferred):
+        for make in (builtins, instances, classes, blobs, several_images, deferred):
             wire = sent(route, values := make())
             wanted = each_described(
                 pickle.loads(pickle.dumps([*enumerate(values), (-1, "last")], 5))
@@ -184,18 +197,19 @@ def in_a_child(tmp_path_factory):
 
 @pytest.mark.parametrize("side", ["writer", "loader"])
 def test_a_sample_of_allocations_fails(side, in_a_child):
-    in_a_child(side, ["image", "compact"], 60, [1])
+    in_a_child(side, ["image", "auto"], 60, [1])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["image", "compact", "full-disk"])
+@pytest.mark.parametrize("route", ["image", "auto", "compact", "full-disk"])
 def test_each_allocation_of_the_writer_fails(route, in_a_child):
     in_a_child("writer", [route], None, [1, 3])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "route", ["image", "shifted", "copied", "compact", "compact-copied", "decoder", "portable"]
+    "route",
+    ["image", "shifted", "copied", "auto", "compact", "compact-copied", "decoder", "portable"],
 )
 def test_each_allocation_of_the_loader_fails(route, in_a_child):
     totals = in_a_child("loader", [route], None, [1, 3])

@@ -139,7 +139,7 @@ class TestExecutorsThatShareFiles:
         with cluster(tmp_path_factory.mktemp("chunks"), TOGETHER | {ROUTE: "auto"}) as sc:
             yield sc
 
-    def test_auto_sends_images_and_nothing_is_copied(self, sc, expected):
+    def test_auto_uses_chunks_and_nothing_is_fetched(self, sc, expected):
         assert strike.answer(strike.source(sc)) == expected
         stats = zc_serializer.stats(sc)
         assert stats.exchange_records and not stats.inline_records and not stats.fetched_bytes

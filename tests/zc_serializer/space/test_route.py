@@ -52,8 +52,8 @@ def test_stock_values_and_cluster_settings_on_local_are_no_obstacle():
     ("plan", "view", "reducers", "images", "blobs", "reason"),
     [
         ({}, {}, 4, False, True, "compact"),
-        ({"one_host": True}, {"shared": True}, 500, True, True, ""),
-        ({"one_host": True}, {"shared": True}, 501, False, True, "over 500 reducers"),
+        ({"one_host": True}, {"shared": True}, 4, False, True, ""),
+        ({"one_host": True}, {"shared": True}, 10_000, False, True, ""),
         ({"route": "exchange"}, {}, 10_000, True, True, ""),
         ({"one_host": True}, {}, 4, False, True, "compact"),
         ({"route": "exchange"}, {"verified": False}, 4, True, True, ""),
@@ -61,22 +61,26 @@ def test_stock_values_and_cluster_settings_on_local_are_no_obstacle():
         ({}, {"verified": False}, 4, False, False, "reached yet"),
         ({"executors": 3}, {}, 4, False, False, "reached yet"),
         ({}, {}, 10_000, False, False, "reducers"),
+        ({}, {"speed": 30 << 20}, 4, False, True, "link"),
         ({}, {"speed": 1 << 20}, 4, False, False, "link"),
     ],
 )
 def test_choice(plan, view, reducers, images, blobs, reason):
     chosen = route.choose(PLAN._replace(**plan), MET._replace(**view), reducers)
     assert chosen[:2] == (images, blobs) and reason in chosen.reason
-    assert bool(chosen.reason) != images
+    assert bool(chosen.reason) == bool(reason)
 
 
-@pytest.mark.parametrize(
-    ("setting", "reducers", "images"),
-    [("auto", 500, True), ("auto", 501, False), ("exchange", 501, True)],
-)
-def test_choice_on_a_local_master(setting, reducers, images):
-    chosen = route.settled(PLAN._replace(local=True, route=setting), reducers)
-    assert (chosen.images, chosen.blobs) == (images, True)
+@pytest.mark.parametrize(("setting", "forced"), [("auto", False), ("exchange", True)])
+def test_choice_on_a_local_master(setting, forced):
+    chosen = route.settled(PLAN._replace(local=True, route=setting))
+    assert chosen[:3] == (forced, True, "") and bool(chosen.ratio) != forced
+
+
+def test_the_slower_the_way_the_less_a_value_must_shrink():
+    views = [MET._replace(shared=True), MET, MET._replace(speed=30 << 20)]
+    host, link, slow = (route.choose(PLAN._replace(one_host=True), v, 4).ratio for v in views)
+    assert host > link > slow > 1
 
 
 @pytest.mark.parametrize(
