@@ -9,6 +9,9 @@
 #include "operators.h"
 
 #include <structmember.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 enum { AHEAD = 16, FIRST_BITS = 6, SMALL_TABLE = 4096, SHORT_TEXT = 1024 };
 enum { PROBES_A_LOOKUP = 3, SPARE_PROBES = 1024 };
@@ -57,10 +60,21 @@ static inline size_t after(const Table *table, size_t cell) {
     return (cell + 1) & (((size_t)1 << table->bits) - 1);
 }
 
+/* As NumPy does for its arrays. Much of a lookup in a large table is the walk to its page. */
+static void ask_for_huge_pages(void *array, size_t size) {
+#ifdef MADV_HUGEPAGE
+    if (size < 4 << 20) return;
+    /* Every page that the array touches: realloc cannot move a mapping that has been split. */
+    size_t before = (uintptr_t)array % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)array - before, before + size, MADV_HUGEPAGE);
+#endif
+}
+
 static int resize(void *array, size_t count, size_t size) {
     void *moved = PyMem_Realloc(*(void **)array, count * size);
     if (!moved) return PyErr_NoMemory(), -1;
     *(void **)array = moved;
+    ask_for_huge_pages(moved, count * size);
     return 0;
 }
 
@@ -78,6 +92,7 @@ static int grow(Table *table) {
     if (resize(&table->entries, capacity, sizeof(Entry))) return -1;
     Cell *old = table->cells, *cells = PyMem_Calloc((size_t)1 << bits, sizeof(Cell));
     if (!cells) return PyErr_NoMemory(), -1;
+    ask_for_huge_pages(cells, sizeof(Cell) << bits);
     table->cells = cells, table->bits = bits, table->capacity = capacity;
     for (size_t i = 0; i < before; i++)
         if (old[i].entry) place(table, old[i]);

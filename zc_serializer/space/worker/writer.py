@@ -24,6 +24,7 @@ class ChunkWriter:
         self._owner = Owner(self._dirs.member, "", 0)
         self._chunks: list[Chunk] = []
         self._lengths: list[int] = []
+        self._table = b""
         self._first = self._current = -1  # the lock on the first file shows that the task lives
         self._capacity = 0
         self._slice_start, self._slice_size, self._cursor = RANGE_START, 1 << 30, 0
@@ -101,7 +102,10 @@ class ChunkWriter:
             return b""
 
     def table(self) -> bytes:
-        return Table(self._owner, self._attempt, tuple(self._chunks)).encode()
+        """Every handle has it."""
+        if not self._table:
+            self._table = Table(self._owner, self._attempt, tuple(self._chunks)).encode()
+        return self._table
 
     def close(self, succeeded: bool) -> None:
         """Chunks that are not sealed here are taken back, as when the worker is killed."""
@@ -131,7 +135,7 @@ class ChunkWriter:
             self._first = fd
         elif self._current != self._first:
             os.close(self._current)
-        self._current, self._owner = fd, Owner(*owner)
+        self._current, self._owner, self._table = fd, Owner(*owner), b""
         self._chunks.append(Chunk(*chunk))
         self._lengths.append(0)
         # There are more chunk numbers than slices. First fit keeps two from sharing one.
