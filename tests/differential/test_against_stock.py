@@ -189,11 +189,12 @@ def every_form(sc):
     return [rdd.mapPartitions(digest).collect() for rdd in shuffled]
 
 
-def test_every_form_in_one_shuffle():
+def test_every_form_in_one_shuffle(tmp_path):
     with application() as sc:
         wanted = every_form(sc)
-    with application(SETUPS["with the serializer"]) as sc:
-        assert every_form(sc) == wanted
-        stats = zc_serializer.stats(sc)
-    assert stats.exchange_records and not stats.fallbacks
-    print(stats)
+    with application({**OPERATORS, **ZC, "spark.zc.dir": str(tmp_path)}) as sc:
+        assert every_form(sc) == wanted and not zc_serializer.stats(sc).fallbacks
+        chunks = b"".join(path.read_bytes() for path in tmp_path.rglob("*.chunk"))
+    assert "漢字".encode() * 300 in chunks and "漢字".encode("utf-16-le") * 300 in chunks
+    few, many = (random.Random(i).randbytes(i * 1000) for i in (1, 19))
+    assert few in chunks and few + bytes(100) not in chunks and many + bytes(40_000) in chunks
