@@ -28,6 +28,10 @@ _REMEMBERED = 1 << 15
 _COMPARED_AT_ONCE = 1 << 20
 
 
+def is_enclosed(reference: bytes) -> bool:
+    return bool(reference) and reference[0] >= _ENCLOSED
+
+
 class BlobWriter:
     """Equal bytes are stored once. So a buffer that has changed is not taken for its old self."""
 
@@ -114,7 +118,7 @@ class BlobReader:
     def fetch(self, reference: bytes) -> Any:
         if reference in self._held:
             return self._held[reference]
-        if reference and reference[0] >= _ENCLOSED:
+        if is_enclosed(reference):
             return compression.expand(reference[1:], reference[0] - _ENCLOSED in _WRITABLE)
         if len(reference) != _REFERENCE.size:
             raise DamagedError("that is no blob reference")

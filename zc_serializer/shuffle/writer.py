@@ -165,12 +165,16 @@ class ShuffleWriter:
 
     def _pickle(self, reducer: int, batch: list[Any]) -> bytes:
         references: list[bytes] = []
+        enclosed = 0  # bytes that the batch holds, though its pickle does not show them
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
+            nonlocal enclosed
             view = buffer.raw()
             form = blobs.BYTES if view.readonly else blobs.BYTEARRAY
             stored = self.blob(reducer, buffer, form) if len(view) >= blobs.LARGE else None
-            references.extend(stored[:1] if stored else ())
+            if stored:
+                references.append(stored[0])
+                enclosed += len(view) if blobs.is_enclosed(stored[0]) else 0
             return not stored
 
         try:
@@ -182,7 +186,7 @@ class ShuffleWriter:
             raise
         for reference in references:
             self._add(reducer, handle.BUFFER, reference)
-        self._largest_batch = max(self._largest_batch, len(data))
+        self._largest_batch = max(self._largest_batch, len(data) + enclosed)
         return data
 
     def _next_bound(self, bound: int) -> int:

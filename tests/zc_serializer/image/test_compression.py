@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import weakref
 from collections import Counter
 
 import pytest
@@ -36,6 +37,20 @@ def test_arrays_shrink_and_each_arrives_with_its_own_memory(route, data, deferre
     assert [array.flags.writeable for array in received] == [True, True, True, False]
     received[0][:] = 1
     assert [array.tobytes() for array in received[1:]] == [data] * 3
+
+
+@pytest.mark.parametrize("route", ["auto", "compact"])
+def test_arrays_that_shrink_do_not_pile_up_in_records_that_wait_for_pickle(route):
+    numpy = pytest.importorskip("numpy")
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def record(i):
+        alive[i] = array = numpy.zeros(16_000)
+        counts.append(len(alive))
+        return i, (array, DEEP)
+
+    assert Wire(route).send(map(record, range(400))).counts["pickled_records"] == 400
+    assert max(counts) < 40
 
 
 @pytest.mark.parametrize("route", ["auto", "auto-decoder"])
