@@ -121,7 +121,7 @@ class ShuffleWriter:
         records: int,
         deferred: list[Any] | None,
     ) -> bool:
-        """True if the segment is inline, so that its handle should not wait."""
+        """True if any of it is inline, so that its handle should not wait."""
         header.write(segment, address, image_end, expanded)
         if not address:
             self._forms.observe(len(segment), *costs)
@@ -129,7 +129,9 @@ class ShuffleWriter:
             self._add_global(reducer, number)
         stored = True
         if deferred:
-            stored = self._put(reducer, handle.BATCH, self._pickle(reducer, deferred))
+            batch, encloses = self._pickle(reducer, deferred)
+            stored = self._put(reducer, handle.BATCH, batch) and not encloses
+            del batch
             self.counts["pickled_records"] += len(deferred)
             if not extension.MISSING:
                 self.counts[counters.of_fallback(_PICKLED)] += len(deferred)
@@ -163,7 +165,8 @@ class ShuffleWriter:
             tag, data = handle.GLOBAL_AT, stored[0]
         self._add(reducer, tag, handle.NUMBER.pack(number) + data)
 
-    def _pickle(self, reducer: int, batch: list[Any]) -> bytes:
+    def _pickle(self, reducer: int, batch: list[Any]) -> tuple[bytes, bool]:
+        """Also says whether the handle was given a buffer's compressed bytes."""
         references: list[bytes] = []
         enclosed = 0  # bytes that the batch holds, though its pickle does not show them
 
@@ -187,7 +190,7 @@ class ShuffleWriter:
         for reference in references:
             self._add(reducer, handle.BUFFER, reference)
         self._largest_batch = max(self._largest_batch, len(data) + enclosed)
-        return data
+        return data, enclosed > 0
 
     def _next_bound(self, bound: int) -> int:
         """Deferred records are held whole, so their number follows the size of their pickles."""

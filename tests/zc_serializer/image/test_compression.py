@@ -53,6 +53,13 @@ def test_arrays_that_shrink_do_not_pile_up_in_records_that_wait_for_pickle(route
     assert max(counts) < 40
 
 
+def test_a_handle_that_holds_compressed_bytes_does_not_wait_for_more():
+    buffers = [pickle.PickleBuffer(NOISE[:500] + bytes(100_000)) for _ in range(200)]
+    wire = Wire("auto").send((0, (buffer, DEEP)) for buffer in buffers)
+    assert max(len(data) for _, data in wire.handles) < 20_000 < sent_bytes(wire) - wire.size
+    assert [value for _, (value, _) in wire.receive()] == list(map(bytes, buffers))
+
+
 @pytest.mark.parametrize("route", ["auto", "auto-decoder"])
 @pytest.mark.parametrize("value", [SPARSE, bytearray(SPARSE), "é\ud800" * 30_000], ids=type)
 def test_a_value_is_stored_once_and_keeps_its_type(route, value):
