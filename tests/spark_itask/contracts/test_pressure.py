@@ -1,12 +1,13 @@
 """The shapes that users report, each on far more data than a real address-space limit holds."""
 
 import gc
+import pickle
 import sqlite3
 import time
 from collections import Counter
 from contextlib import closing
 from functools import partial
-from operator import add, itemgetter
+from operator import add, iadd, itemgetter
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,7 @@ from _spark_plugin.settings import Settings
 from benchmarks.itask import digest
 from benchmarks.programs import PROGRAMS
 from spark_itask import CannotFitError, interruptible, kernel
-from spark_itask.operators import combining, grouping, sorting
+from spark_itask.operators import batching, combining, grouping, sorting
 from spark_itask.runtime import monitor
 from spark_itask.spark.stages import run
 from tests.spark_itask.forcing import MB, in_child
@@ -65,6 +66,19 @@ def test_an_operators_slices_do_not_creep_up_to_the_limit(name):
 
     count, stats = in_child(job, 24 * MB)
     assert (count, stats.interrupts > 20) == (1_500_000, True)
+
+
+def test_a_map_side_never_combines_more_than_can_be_pickled():
+    def job():
+        aggregator, sizes = combining.Aggregator("x", None, iadd, iadd, lambda f: f), []
+        for _ in range(2):  # the second task starts in the memory that the first has freed
+            pairs = (("key", [bytes([i % 256]) * 200_000]) for i in range(1000))
+            combined = run(combining.combine_early, aggregator, pairs)
+            sizes += map(len, batching.keyed_frames(pickle.dumps, hash, False, 1, 0, combined))
+        return sizes
+
+    sizes, _ = in_child(job, 135 * MB)
+    assert sum(sizes) > 400_000_000 and max(sizes) < 135 * MB // 4
 
 
 def test_slices_that_each_need_a_little_more_do_not_creep_up_to_the_limit():
