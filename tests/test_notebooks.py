@@ -29,11 +29,8 @@ def test_it_is_saved_with_the_outputs_of_one_whole_run(path):
 
 
 @pytest.mark.spark
-@pytest.mark.parametrize(
-    "path",
-    [NOTEBOOKS[0], *(pytest.param(path, marks=pytest.mark.slow) for path in NOTEBOOKS[1:])],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs(path):
     """Each notebook checks its own results against stock or DuckDB."""
     from scripts.run_notebooks import execute

@@ -31,5 +31,5 @@ def install(environment):
         for name, text in files.items():
             wheel.writestr(name, text)
     pip = sys.executable, "-m", "pip", "--python", python
-    subprocess.run([*pip, "install", "--quiet", "--no-index", path], check=True)
+    subprocess.run([*pip, "install", "--compile", "--quiet", "--no-index", path], check=True)
     return python
