@@ -53,6 +53,7 @@ def test_every_key_exists(name, sparks_keys):
 
 
 @pytest.mark.spark
+@pytest.mark.slow
 def test_local(monkeypatch):
     monkeypatch.delenv("SPARK_HOME")  # as after pip install
     done = spark_itask("doctor", "--properties-file", CONF / "local.conf")

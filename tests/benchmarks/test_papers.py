@@ -28,6 +28,7 @@ def test_a_short_input_is_staged_whole(tmp_path):
     assert [staged.available(n) for n in (10, 5000, 700)] == [10, 1234, 700]
 
 
+@pytest.mark.slow
 @pytest.mark.spark
 @pytest.mark.parametrize("conf", [{}, ZC], ids=["stock", "plugin"])
 def test_the_clock_counts_the_shuffle_and_not_the_work_around_it(conf):

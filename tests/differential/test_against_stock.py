@@ -75,7 +75,7 @@ def compare(setup, seeds, wanted):
 @pytest.mark.parametrize(
     ("setup", "seeds"),
     [
-        pytest.param("alone", SEEDS, marks=pytest.mark.smoke),
+        ("alone", SEEDS),
         ("exchange", SEEDS[::3]),
         ("interrupted", SEEDS[1::3]),
         pytest.param("interrupted with the serializer", SEEDS, marks=pytest.mark.smoke),
