@@ -105,6 +105,10 @@ class Feature:
     def is_on(self) -> bool:
         return bool(self._on)
 
+    @property
+    def is_refused(self) -> bool:
+        return self._on is False
+
     def mismatch(self, wrapped: Iterable[str] = ()) -> str:
         """Why it is off on this PySpark, or would be. Empty if it fits."""
         if self._on is not None:
@@ -143,7 +147,7 @@ class Feature:
     def refuse(self, why: str, quiet: bool = False) -> None:
         """Switches it off for this process, with one warning."""
         with _lock:
-            if self._on is False:
+            if self.is_refused:
                 return
             self.undo()
             self._on, self._why_off = False, why

@@ -30,7 +30,7 @@ def _decorated_udfs(name: str, where: str) -> Feature:
         f"{where}:UserDefinedFunction.__init__": "func evalType _name",
         f"{where}:UserDefinedFunction._wrapped": "_unwrapped",
     }
-    return Feature(name, "decorated UDFs get Spark's own batches", needs, check=check)
+    return Feature(name, "decorated UDFs are not sliced", needs, check=check)
 
 
 CLASSIC = _decorated_udfs("the decorator on UDFs", "sql.udf")
@@ -70,6 +70,11 @@ def on_create(adapt: Callable[[Any], None]) -> None:
 
     for where in _DECORATED:
         imports.when_imported(f"pyspark.{where}", functools.partial(install, where))
+
+
+def is_creation_unseen() -> bool:
+    """Whether this process may make a UDF that `on_create` is not told of."""
+    return CLASSIC.is_refused or CONNECT.is_refused
 
 
 def is_udf(value: Any) -> bool:

@@ -12,7 +12,7 @@ from types import MethodType
 from typing import Any, Literal, overload
 
 from _spark_plugin.host.eval_types import EvalType, Form
-from _spark_plugin.host.udfs import is_udf, with_function
+from _spark_plugin.host.udfs import is_creation_unseen, is_udf, with_function
 from _spark_plugin.version import with_version_check
 from spark_itask import kernel
 from spark_itask.api import udfs
@@ -54,6 +54,11 @@ def _import_path(decorated: "Interruptible") -> str | None:
     return f"{module}:{name}"
 
 
+def _within(exits: ExitStack, outputs: Iterator[Any]) -> Iterator[Any]:
+    with exits:
+        yield from outputs
+
+
 class _Several:
     """What a function returns that gave a value, and not records, from each of several calls."""
 
@@ -71,6 +76,8 @@ class Interruptible:
     """A decorated function. Pickling it picks up the application's settings and counters."""
 
     _itask_decorated = True
+    _may_be_a_udf = False
+    """True if the driver could not have adapted it, so that it may get a UDF's arguments."""
 
     def __init__(self, function: Callable[..., Any], options: Options, identity: str) -> None:
         if not callable(function):
@@ -81,16 +88,18 @@ class Interruptible:
         self._function, self._options, self._identity = function, options, identity
         self._name = self.__name__ = self.__qualname__ = _name_of(function)
         functools.update_wrapper(self, function, updated=())
+        udfs.expect_udfs()
         if options.key is not None:
             expect_unordered()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy would bring copies of its module's globals, such as a lock or a loaded model.
         task_config = TaskConfig(ordered=self._options.key is None)
+        state = {"_may_be_a_udf": is_creation_unseen()}
         if path := _import_path(self):
-            return with_version_check(pkgutil.resolve_name, path, after=task_config)
+            return *with_version_check(pkgutil.resolve_name, path, after=task_config), state
         arguments = self._function, self._options, self._identity
-        return with_version_check(Interruptible, *arguments, after=task_config)
+        return *with_version_check(Interruptible, *arguments, after=task_config), state
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -109,9 +118,10 @@ class Interruptible:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_given_a_batch(args):
             with ExitStack() as exits:
-                return self._function(
-                    *args, *set_up(self._options, self._identity, exits), **kwargs
-                )
+                extra = set_up(self._options, self._identity, exits)
+                result = self._function(*args, *extra, **kwargs)
+                is_lazy = extra and isinstance(result, Iterator)
+                return _within(exits.pop_all(), result) if is_lazy else result
         if not current_task().settings.enabled:
             return self.plain(*args, **kwargs)
         return _Run(self, args, kwargs, interruptible=True).start()
@@ -120,7 +130,9 @@ class Interruptible:
         """Whether a UDF's function is called directly. Without a hint, a column is records."""
         if any(isinstance(value, Iterator) for value in args):
             return False
-        return any(map(is_frame, args)) or (
+        if self._may_be_a_udf or any(map(is_frame, args)):
+            return True
+        return (
             any(map(is_column, args))
             and (udfs.hinted_type(self) or EvalType.UNKNOWN).form is Form.SCALAR
         )
@@ -316,10 +328,17 @@ def interruptible(  # type: ignore[misc]
     options = Options(*contract, setup, setup_scope, indexed, replay, max_records)
 
     def decorate(function: Any) -> Any:
-        udfs.expect_udfs()
-        if is_udf(function):
-            parts = udfs.parts_of(function.func)
-            return with_function(function, decorate(parts[1] if parts else function.func))
-        return Interruptible(function, options, uuid.uuid4().hex)
+        if not is_udf(function):
+            return Interruptible(function, options, uuid.uuid4().hex)
+        parts = udfs.parts_of(function.func)
+        decorated = decorate(parts[1] if parts else function.func)
+        if not is_creation_unseen():
+            return with_function(function, decorated)
+        if setup:
+            raise TypeError(
+                f"On this PySpark, {decorated._name} can have setup= only if @interruptible is "
+                "below the decorator that makes it a UDF. Swap the two."
+            )
+        return function
 
     return decorate if function is None else decorate(function)

@@ -67,18 +67,40 @@ def test_each_removed_name_leaves_its_features_off_with_one_warning():
     assert apart(check) > 50
 
 
-def job(sc):
+def decorated_udfs(frame, decorate):
+    """None has type hints, which would tell its kind."""
+    columns = [
+        F.pandas_udf(decorate(lambda x: 2 * x), "long")("id"),
+        decorate(F.pandas_udf(lambda x: x + 1, "long"))("id"),
+        F.udf(decorate(lambda values: values[::-1]), "array<long>", useArrow=True)(F.array("id")),
+        F.udf(decorate(lambda n: -n), "long", useArrow=True)("id"),
+        F.pandas_udf(decorate(lambda xs: (3 * x for x in xs)), "long", 204)("id"),
+    ]
+    total = F.pandas_udf(decorate(lambda x: x.sum(), combine=operator.add), "long", 202)
+    groups = frame.groupBy(F.col("id") % 2)
+    results = (
+        frame.select(*columns),
+        frame.mapInPandas(decorate(lambda frames: frames), "id long"),
+        groups.applyInPandas(decorate(lambda group: group), "id long"),
+        groups.agg(total("id")),
+    )
+    return [sorted(map(tuple, result.collect())) for result in results]
+
+
+def job(sc, decorate=interruptible):
     """Uses every feature."""
     table = sc.broadcast(list(range(100_000)))
     pairs = sc.range(200, numSlices=2).map(lambda n: (n % 7, table.value[n])).cache()
-    keyed = pairs.mapPartitions(interruptible(sorted, key=operator.itemgetter(0))).repartition(3)
+    keyed = pairs.mapPartitions(decorate(sorted, key=operator.itemgetter(0))).repartition(3)
     sums = keyed.reduceByKey(operator.add).join(pairs.groupByKey().mapValues(len)).sortByKey()
     frame = SparkSession(sc).range(9, numPartitions=1)
-    doubled = frame.select(F.pandas_udf(interruptible(lambda x: 2 * x), "long")("id").alias("id"))
-    grouped = doubled.groupBy("id").applyInPandas(lambda group: group, "id long")
+    groups = frame.groupBy("id")
+    grouped = groups.applyInPandas(lambda group: group, "id long")
+    largest = groups.agg(F.pandas_udf(lambda x: x.max(), "long", 202)("id"))
     texts = [F.udf(str, useArrow=arrow)("id") for arrow in (False, True)]
     rows = frame.select(*texts).rdd.toDF(["a", "b"])
-    return sums.collect(), sorted(grouped.collect()), rows.collect()
+    results = [sorted(result.collect()) for result in (sums, grouped, largest, rows)]
+    return results, decorated_udfs(frame, decorate)
 
 
 def jobs_without(names, directory):
@@ -88,7 +110,7 @@ def jobs_without(names, directory):
     (directory / "sitecustomize.py").write_text(REMOVING)
     conf = {"spark.sql.shuffle.partitions": "1", "spark.executorEnv.PYTHONPATH": str(directory)}
     with application(conf, "local[1]") as sc:
-        expected = job(sc)
+        expected = job(sc, lambda function, **contract: function)
     from _spark_itask_hook import driver
     from spark_itask.api import udfs
 
@@ -108,11 +130,14 @@ def jobs_without(names, directory):
 
 
 @pytest.mark.spark
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "names",
     [
-        pytest.param(["rdd:RDD._is_barrier", "worker:read_udtf"], id="some"),
+        pytest.param(
+            ["rdd:RDD._is_barrier", "sql.udf:UserDefinedFunction._wrapped", "worker:read_udtf"],
+            id="some",
+        ),
         pytest.param([n for n in NAMES if "connect" not in n], marks=pytest.mark.slow, id="all"),
     ],
 )

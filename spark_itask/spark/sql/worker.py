@@ -14,7 +14,13 @@ from spark_itask.spark.executor import current_task
 
 
 def decorated(step: Step) -> list[Any]:
-    return [function for function in step.functions if hasattr(type(function), "_itask_decorated")]
+    """One that the driver could not adapt runs as an undecorated UDF does."""
+    own = [function for function in step.functions if hasattr(type(function), "_itask_decorated")]
+    return [
+        function
+        for function in own
+        if hasattr(function, "running") or eval_types.kind_of(step.eval_type).form is Form.MAP
+    ]
 
 
 def adapt(
