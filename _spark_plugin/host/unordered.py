@@ -1,7 +1,7 @@
 """Knows which RDDs may give their records in another order the next time that they are computed."""
 
 import functools
-import threading
+from collections.abc import Callable
 from typing import Any
 
 from pyspark import RDD
@@ -15,21 +15,20 @@ _NEEDS = {
     "rdd:RDD._reserialize": "",
     "rdd:RDD.coalesce": "numPartitions shuffle _batchSize",
     "rdd:RDD.randomSplit": "",
-    "rdd:PipelinedRDD._jrdd": "",
+    "rdd:PipelinedRDD._jrdd": "_jrdd_val func",
 }
 BY_POSITION = Feature("repartition and randomSplit", _OTHERWISE, _NEEDS)
 WATCH = Feature("sorting unordered input", _OTHERWISE, _NEEDS)
-_pickling = threading.local()
-_stages: set[tuple[str, int]] = set()
-"""The application and the JVM's id of each stage that has such a task."""
+Answer = Callable[[], bool]
+_stages: dict[tuple[str, int], Answer] = {}
+"""By application and the JVM's id, the stages that may have such a task."""
+_examine: Callable[[Any], Answer | None]
 
 
-def note_pickled() -> None:
-    """Says that the stage which this thread is pickling has such a task."""
-    _pickling.unordered = True
-
-
-def watch_stages() -> None:
+def watch_stages(examine: Callable[[Any], Answer | None]) -> None:
+    """`examine(function)` gives what says whether a stage's function is unordered. None is no."""
+    global _examine
+    _examine = examine
     WATCH.install({"rdd:PipelinedRDD._jrdd": _noting})
 
 
@@ -38,14 +37,11 @@ def _noting(stock: Any) -> property:
 
     @functools.wraps(build)
     def noting(stage: Any) -> Any:
-        outer, _pickling.unordered = getattr(_pickling, "unordered", False), False
-        try:
-            built = build(stage)
-            if _pickling.unordered:
-                _stages.add((stage.ctx.applicationId, built.id()))
-            return built
-        finally:
-            _pickling.unordered = outer
+        answer = None if stage._jrdd_val else _examine(stage.func)
+        built = build(stage)
+        if answer:
+            _stages[stage.ctx.applicationId, built.id()] = answer
+        return built
 
     return property(noting)
 
@@ -55,11 +51,14 @@ def is_unordered(rdd: Any) -> bool:
     if not WATCH.is_on:
         return False
     # Through a child, so that the user's RDD is still pickled only when a job needs it.
-    waiting, seen = [rdd.mapPartitions(iter)._jrdd.rdd()], set()
+    child, application = rdd.mapPartitions(iter), rdd.ctx.applicationId
+    if (answer := _examine(child.func)) and answer():
+        return True
+    waiting, seen = [child._prev_jrdd.rdd()], set()
     while waiting and _stages:
         if (number := (jvm_rdd := waiting.pop()).id()) in seen or jvm_rdd.isCheckpointed():
             continue
-        if (rdd.ctx.applicationId, number) in _stages:
+        if (answer := _stages.get((application, number))) and answer():
             return True
         seen.add(number)
         dependencies = jvm_rdd.dependencies()

@@ -64,11 +64,6 @@ class ITask(ABC):
 
     _outbox: _Outbox | None = None
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if cls.__module__ != __name__:
-            expect_unordered()
-
     @abstractmethod
     def initialize(self) -> None:
         """Creates the state of one slice."""
@@ -105,7 +100,7 @@ class ITask(ABC):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         reduced: Any = super().__reduce_ex__(max(protocol, 2))
         rebuild, args, *state = reduced
-        return *with_version_check(rebuild, *args, after=TaskConfig(ordered=False)), *state
+        return *with_version_check(rebuild, *args, after=TaskConfig()), *state
 
     def _open_outbox(self) -> _Outbox:
         if self._outbox is None:
@@ -253,3 +248,7 @@ def _group(groups: dict[Hashable, DataPartition], tag: Hashable) -> DataPartitio
     if tag not in groups:
         groups[tag] = DataPartition(tag=tag)
     return groups[tag]
+
+
+# An instance refers to its class.
+expect_unordered(lambda value: issubclass(type(value), type) and ITask in value.__mro__)

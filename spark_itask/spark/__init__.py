@@ -8,5 +8,6 @@ failures        brings back the counters of failed tasks, to which peaks adds th
 rdd, patch      the replaced methods of RDD, and how they are installed
 stages          what those methods run in workers
 by_position     repartition and randomSplit, with repartitioning for stock's frames
+references      finds the tasks after which those two must sort
 sql             the same for DataFrames' UDFs
 """

@@ -6,6 +6,7 @@ import re
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,7 @@ class Application:
 
 applications: weakref.WeakKeyDictionary[Any, Application] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
+_unordered_kinds: list[Callable[[Any], bool]] = []
 
 
 def prepare(sc: Any) -> None:
@@ -93,8 +95,12 @@ def stats(sc: Any) -> Stats:
     return replace(total.freeze(), failures=application.failed.stages() if application else ())
 
 
-def expect_unordered() -> None:
-    """Call it when a key= function or an ITask is defined, before `repartition` can pickle it."""
+def expect_unordered(is_task: Callable[[Any], bool]) -> None:
+    """`is_task(value)` knows a kind of task whose order depends on where it is interrupted.
+
+    Call it on import, before `repartition` can meet such a task.
+    """
+    _unordered_kinds.append(is_task)
     imports.when_imported("pyspark", _expect_a_context)
 
 
@@ -106,27 +112,21 @@ def _expect_a_context(pyspark: Any) -> None:
 
 def _watch_for_unordered() -> None:
     from _spark_plugin.host import unordered
-    from spark_itask.spark import by_position
+    from spark_itask.spark import by_position, references
 
     if by_position.install():
-        unordered.watch_stages()
+        unordered.watch_stages(lambda function: references.may_call(function, _is_unordered))
+
+
+def _is_unordered(value: Any) -> bool:
+    return any(is_task(value) for is_task in _unordered_kinds)
 
 
 class TaskConfig:
-    """Pickled with a function, it brings the application's settings and counters to the task.
-
-    `ordered` is False if the order of the function's output depends on where it is interrupted.
-    """
-
-    def __init__(self, ordered: bool = True) -> None:
-        self._ordered = ordered
+    """Pickled with a function, it brings the application's settings and counters to the task."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         sc = context.active()
-        if sc and not self._ordered:
-            from _spark_plugin.host import unordered
-
-            unordered.note_pickled()
         return with_version_check(_deliver, _application(sc).for_tasks if sc else {})
 
 

@@ -36,7 +36,7 @@ class Found(NamedTuple):
         if type(function := self.function) is not FunctionType:
             return False
         named = map(function.__globals__.get, function.__code__.co_names)
-        return any(_decorated(_unbound(value)) for value in (*_closure(function), *named))
+        return any(_decorated(_unbound(value)) for value in (*closure_of(function), *named))
 
     @property
     def code(self) -> CodeType | None:
@@ -67,7 +67,7 @@ def within(command: Any) -> list[Found]:
             continue
         seen.add(id(value))
         package = _package(value)
-        if _decorated(value) or (callable(value) and _is_users(package)):
+        if _decorated(value) or (callable(value) and is_users(package)):
             if not issubclass(type(value), type):  # PySpark's closures also hold types of data
                 found.append(Found(_name(value, with_line=True), value, through))
         else:
@@ -122,7 +122,8 @@ def _package(value: Any) -> str:
     return _module(value).partition(".")[0]
 
 
-def _is_users(package: str) -> bool:
+def is_users(module: str) -> bool:
+    package = module.partition(".")[0]
     return package not in _LIBRARIES and package not in sys.stdlib_module_names
 
 
@@ -141,7 +142,7 @@ def _caller(value: Any, outer: str) -> str:
     return OPERATOR if is_ours and not _decorated(_unbound(value)) else outer
 
 
-def _closure(function: FunctionType) -> Iterator[Any]:
+def closure_of(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it is empty
             yield cell.cell_contents
@@ -150,7 +151,7 @@ def _closure(function: FunctionType) -> Iterator[Any]:
 def _parts(value: Any, package: str) -> Iterable[Any]:
     kind = type(value)
     if kind is FunctionType:
-        return _closure(value) if package in _LIBRARIES else ()
+        return closure_of(value) if package in _LIBRARIES else ()
     if kind is functools.partial:
         # The plugin passes the user's functions to its own as arguments.
         is_ours = _package(value.func) in _LIBRARIES and not _decorated(value.func)

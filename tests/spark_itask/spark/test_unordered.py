@@ -1,5 +1,6 @@
 """What goes by position loses no record, though its input's order depends on the interrupts."""
 
+import importlib
 import subprocess
 import sys
 import types
@@ -12,8 +13,15 @@ import spark_itask
 import zc_serializer.spark.driver
 from spark_itask import ITask, interruptible
 from spark_itask.application import OPERATORS, ZC, application
+from spark_itask.spark import driver
 
 COUNT = 600
+MODULE = """
+from spark_itask import interruptible
+
+def plain(records):
+    return interruptible(list, key=abs)(records)
+"""
 
 
 class Backwards(ITask):
@@ -45,10 +53,21 @@ def sc(request):
         yield sc
 
 
+def from_a_module(sc, directory):
+    """A plain function, which workers import. Its stage's pickle has nothing of the plugin's."""
+    (path := directory / f"steps_{uuid.uuid4().hex}.py").write_text(MODULE)
+    sc.addPyFile(str(path))
+    importlib.invalidate_caches()
+    return importlib.import_module(path.stem).plain
+
+
 @pytest.mark.spark
 @pytest.mark.smoke
-@pytest.mark.parametrize("task", [interruptible(list, key=abs), Backwards()], ids=["key", "ITask"])
-def test_runs_that_are_cut_differently_share_out_the_records(sc, task):
+@pytest.mark.parametrize(
+    "task", [interruptible(list, key=abs), Backwards(), None], ids=["key", "ITask", "imported"]
+)
+def test_runs_that_are_cut_differently_share_out_the_records(sc, task, tmp_path):
+    task = task or from_a_module(sc, tmp_path)
     rdd = sc.range(COUNT, numSlices=1).map(lambda i: i // 2).mapPartitions(task)
     orders, split, dealt = [], [], []
     for index, part in enumerate(rdd.randomSplit([1, 1], seed=7)):
@@ -97,18 +116,10 @@ def test_only_what_is_computed_from_such_a_task_is_unordered(sc, tmp_path):
 
 
 @pytest.mark.spark
-@pytest.mark.parametrize(
-    "definition",
-    [
-        "interruptible(list, key=abs)",
-        pytest.param("type('T', (ITask,), {})", marks=pytest.mark.slow),
-    ],
-)
-def test_pyspark_may_be_imported_after_the_task_is_defined(definition):
-    program = f"""
+def test_pyspark_may_be_imported_after_the_decorator():
+    program = """
 import sys
-from spark_itask import ITask, interruptible
-{definition}
+from spark_itask import interruptible
 assert "pyspark" not in sys.modules
 import zc_serializer.spark.driver
 from pyspark import RDD, SparkContext
@@ -122,6 +133,6 @@ with SparkContext("local[1]"):
 def test_a_connect_client_has_no_rdd_to_patch(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyspark", types.ModuleType("pyspark"))
     monkeypatch.delitem(sys.modules, "spark_itask.spark.by_position", raising=False)
-    interruptible(list, key=abs)
-    type("Task", (ITask,), {})
+    monkeypatch.setattr(driver, "_unordered_kinds", [])
+    driver.expect_unordered(callable)
     assert "spark_itask.spark.by_position" not in sys.modules
