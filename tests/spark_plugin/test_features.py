@@ -21,6 +21,7 @@ from tests.apart import apart
 
 ROOT = Path(__file__).parents[2]
 NAMES = sorted({name for feature in features.every() for name in feature.needs})
+ON_A_LOCAL_MASTER = [name for name in NAMES if not name.startswith(("sql.connect.", "resource."))]
 # Stock needs most of these names too, so one is gone only while the gate looks for it.
 REMOVING = """
 import os
@@ -138,15 +139,16 @@ def jobs_without(names, directory):
             ["rdd:RDD._is_barrier", "sql.udf:UserDefinedFunction._wrapped", "worker:read_udtf"],
             id="some",
         ),
-        pytest.param([n for n in NAMES if "connect" not in n], marks=pytest.mark.slow, id="all"),
+        pytest.param(ON_A_LOCAL_MASTER, marks=pytest.mark.slow, id="all"),
     ],
 )
 def test_a_job_gives_stocks_result_without_each_name(names, tmp_path, capfd):
     apart(jobs_without, names, tmp_path)
     logs = re.findall(r"(.*?)\nREMOVED (\S+) (\d)\n", capfd.readouterr().err, re.DOTALL)
     assert [name for _, name, _ in logs] == names
-    for log, name, in_driver in logs:  # each worker warns for itself, in the executor's log
-        assert in_driver == "1" or (in_driver == "0" and "does not know PySpark" in log), name
+    # Each worker warns for itself, in the executor's log.
+    warned = {name: int(count) or int("does not know PySpark" in log) for log, name, count in logs}
+    assert {name: count for name, count in warned.items() if count != 1} == {}
 
 
 @pytest.mark.smoke
