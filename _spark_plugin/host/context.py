@@ -13,12 +13,24 @@ START = Feature(
     "its settings have no effect",
     {
         "context:SparkContext.__init__": "_do_init",
-        "context:SparkContext._do_init": "_initialize_context _conf _unbatched_serializer _jsc",
+        "context:SparkContext._do_init": (
+            "_initialize_context _conf _jconf _unbatched_serializer _jsc _jvm"
+        ),
         "context:SparkContext._active_spark_context": "",
         "context:SparkContext._initialize_context": "jconf",
     },
 )
 LATER_CONTEXTS = Feature("decorating before a context exists", "sort after key= or an ITask")
+FAILED_ATTEMPTS = Feature(
+    "the list of failed tasks",
+    "stats and report leave out failed tasks",
+    {"context:SparkContext._do_init": "_jsc _jvm", "context:SparkContext._gateway": ""},
+)
+JVM_ALONE = Feature(
+    "starting the JVM first",
+    "the applications of the demo and the benchmarks all keep the first one's settings",
+    {"context:SparkContext._ensure_initialized": ""},
+)
 
 
 class Adapter(Protocol):
@@ -66,7 +78,8 @@ def when_running(call: Callable[[], None]) -> None:
 
 def start_jvm() -> None:
     """Without a context, and so without its settings."""
-    module("context").SparkContext._ensure_initialized()
+    if JVM_ALONE.install():
+        module("context").SparkContext._ensure_initialized()
 
 
 def active() -> Any:
@@ -79,13 +92,14 @@ def of(spark: Any, under_connect: str) -> Any:
     """The SparkContext of a SparkSession, or itself. Raises TypeError with the cause."""
     if type(spark).__module__.startswith("pyspark.sql.connect"):
         raise TypeError(f"Spark Connect has no {under_connect}")
-    if not hasattr(sc := getattr(spark, "sparkContext", spark), "_conf"):
+    if not hasattr(sc := getattr(spark, "sparkContext", spark), "getConf"):
         raise TypeError(f"Pass a SparkSession or a SparkContext, not {type(spark).__name__}.")
     return sc
 
 
 def settings(sc: Any) -> dict[str, str]:
-    return dict(sc._conf.getAll())
+    """`getConf` makes a copy, one call to the JVM for each setting."""
+    return dict((sc._conf if START.is_on else sc.getConf()).getAll())
 
 
 def rename_setting(sc: Any, old: str, new: str, value: str) -> None:
@@ -103,7 +117,7 @@ def pickler(sc: Any) -> Any:
 
 
 def is_stopped(sc: Any) -> bool:
-    return sc._jsc is None
+    return getattr(sc, "_jsc", True) is None
 
 
 def collect_garbage(sc: Any) -> None:
@@ -122,7 +136,7 @@ def failed_attempts(sc: Any, known: Callable[[Any], int]) -> Iterator[tuple[Any,
 
     With it come the attempt number and the error of each such task.
     """
-    if is_stopped(sc):
+    if not FAILED_ATTEMPTS.install() or is_stopped(sc):
         return
     jvm, context = sc._jvm, sc._jsc.sc()
     with suppress(Exception):  # a busy bus times out, and the rest is read next time

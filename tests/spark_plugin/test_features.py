@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 
 from _spark_plugin.errors import PluginWarning
 from _spark_plugin.host import features
-from spark_itask import interruptible
+from spark_itask import interruptible, stats
 from spark_itask.application import OPERATORS, ZC, application
 from tests.apart import apart
 
@@ -126,6 +126,7 @@ def jobs_without(names, directory):
             driver.install()
             with application({**conf, **OPERATORS, **ZC}, "local[1]") as sc:
                 assert job(sc) == expected, name
+                stats(sc)
         in_driver = sum(own.category is PluginWarning for own in warned)
         print(f"\nREMOVED {name} {in_driver}", file=sys.stderr, flush=True)
 
@@ -149,6 +150,38 @@ def test_a_job_gives_stocks_result_without_each_name(names, tmp_path, capfd):
     # Each worker warns for itself, in the executor's log.
     warned = {name: int(count) or int("does not know PySpark" in log) for log, name, count in logs}
     assert {name: count for name, count in warned.items() if count != 1} == {}
+
+
+def connect_jobs_without(names):
+    import os
+
+    from spark_itask.api import udfs
+
+    exec(REMOVING, {})
+    os.environ["PYSPARK_PYTHON"] = sys.executable
+    spark = (
+        SparkSession.builder.remote("local[1]").config("spark.ui.enabled", "false").getOrCreate()
+    )
+    frame = spark.range(9, numPartitions=1)
+    expected = decorated_udfs(frame, lambda function, **contract: function)
+    for name in names:
+        os.environ["REMOVED_NAME"] = name
+        for feature in reversed(features.every()):
+            feature.undo()
+        udfs.expect_udfs.cache_clear()
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", PluginWarning)
+            assert decorated_udfs(frame, interruptible) == expected, name
+        assert sum(own.category is PluginWarning for own in warned) == 1, name
+    spark.stop()
+    return len(names)
+
+
+@pytest.mark.spark
+@pytest.mark.slow
+def test_a_connect_job_gives_stocks_result_without_each_name():
+    assert apart(connect_jobs_without, [name for name in NAMES if ".connect." in name]) == 2
 
 
 @pytest.mark.smoke

@@ -19,7 +19,7 @@ ROOT, PYSPARK = Path(__file__).parents[2], Path(pyspark.__file__).parent
 NAMED_BY_THE_JVM = {"_parse_datatype_json_string", "_create_row_inbound_converter"}
 NAMED_TUPLES = {"_fields", "_replace"}
 PROGRAM = """
-import pickle, sys, tests
+import spark_itask, sys, tests, zc_serializer
 from pyspark import SparkConf, SparkContext, cloudpickle
 from spark_itask.application import OPERATORS, ZC
 from tests.spark_plugin.test_features import job
@@ -28,7 +28,9 @@ conf = {"spark.sql.shuffle.partitions": "1", "spark.ui.enabled": "false", **OPER
 conf["spark.executorEnv.PYTHONPATH"] = sys.argv[1]
 with SparkContext("local[1]", conf=SparkConf().setAll(conf.items())) as sc:
     assert sc.range(1).map(lambda _: __import__("pyspark").__version__).first() == "4.99.0"
+    zc_serializer.enable(sc)
     print(job(sc))
+    assert str(spark_itask.report(sc))
 """
 
 
@@ -79,7 +81,11 @@ def jobs_with_renamed(groups, directory):
                 file.write_text(renamed)
         command = [sys.executable, "-c", PROGRAM, str(directory)]
         run = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        if run.stdout.strip() != expected or "does not know PySpark 4.99.0" not in run.stderr:
+        if (
+            run.returncode
+            or run.stdout.strip() != expected
+            or "does not know PySpark 4.99.0" not in run.stderr
+        ):
             faults[" ".join(names)] = run.stderr[-1500:]
     return faults
 
