@@ -8,13 +8,14 @@ from _spark_plugin.host.eval_types import EvalType, Form
 from _spark_plugin.host.features import Feature, Mismatch
 from _spark_plugin.host.rows import grouped
 from _spark_plugin.host.rows.grouped import variables, variables_under
+from _spark_plugin.host.rows.versions import CHECKED
 from _spark_plugin.host.worker import Command
 
 SMALL_AGGREGATES = Feature(
     "small aggregates",
     "aggregate and window UDFs are no faster than without it",
     {"serializers:read_int": ""},
-    versions=grouped.SMALL_GROUPS.versions,
+    versions=CHECKED,
 )
 
 

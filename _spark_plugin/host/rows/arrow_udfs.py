@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 from _spark_plugin.host import udfs, worker
 from _spark_plugin.host.eval_types import EvalType
-from _spark_plugin.host.features import Feature, around, module, version
+from _spark_plugin.host.features import Feature, around, module
+from _spark_plugin.host.rows.versions import at_least
 from _spark_plugin.host.worker import Command, Step
 
 ARROW = Feature(
@@ -53,7 +54,7 @@ def convert_with(step: Step, converters: Converters) -> None:
     """For before the step is read."""
     global _udtf
     wraps = {"worker:read_single_udf": around(_noting), "worker:LocalDataToArrowConversion": _own}
-    if version() < "4.1":
+    if not at_least(4, 1):
         converters.through_pandas()
     elif ARROW.install(wraps) and step.eval_type == EvalType.ARROW_BATCHED:
         step.refine = functools.partial(_converting, step, converters)
@@ -72,7 +73,7 @@ def _converting(step: Step, converters: Converters, command: Command) -> Command
     read, _read[:] = _read[:], []
     if type(command.deserializer).__name__ == "ArrowBatchUDFSerializer":
         loop, command = _of_4_1(command)
-    elif version() != "4.1" and not step.arguments["runner_conf"].use_legacy_pandas_udf_conversion:
+    elif at_least(4, 2) and not step.arguments["runner_conf"].use_legacy_pandas_udf_conversion:
         loop = _of_4_2(command, read, step.arguments)
     else:
         converters.through_pandas()

@@ -17,9 +17,10 @@ from typing import Any
 from pyspark.serializers import BatchedSerializer
 
 from _spark_plugin import collector
-from _spark_plugin.host.features import Feature, module, version
+from _spark_plugin.host.features import Feature, module
+from _spark_plugin.host.rows.versions import CHECKED, at_least
 
-_MODULE = "sql.dataframe" if version().startswith("3.") else "sql.classic.dataframe"
+_MODULE = "sql.classic.dataframe" if at_least(4, 0) else "sql.dataframe"
 _CLASS = f"{_MODULE}:DataFrame"
 TO_PYTHON = Feature(
     "rows from a DataFrame",
@@ -32,9 +33,7 @@ TO_PYTHON = Feature(
     },
 )
 JVM_PICKLER = Feature(
-    "the JVM's pickler of rows",
-    "the JVM pickles rows at stock's speed",
-    versions=("3.5", "4.0", "4.1", "4.2", "4.3"),
+    "the JVM's pickler of rows", "the JVM pickles rows at stock's speed", versions=CHECKED
 )
 
 Unpickler = Callable[[Any], Any]
@@ -128,13 +127,12 @@ def _jvm_method(frame: Any, name: str) -> Any:
 
 
 def _compile(jvm: Any) -> Any:
-    minor = version()
     conf = "dataset.sparkSession().sessionState().conf()"
     text = string.Template(Path(__file__).with_name("RowPickler.java").read_text()).safe_substitute(
-        DATASET=f"org.apache.spark.sql{'.classic' * (minor >= '4.0')}.Dataset",
-        SOURCE="new scala.util.Right(source)" if minor >= "4.0" else "source",
-        AS_BYTES=f"{conf}.pysparkBinaryAsBytes()" if minor >= "4.1" else "false",
-        TO_JAVA=", asBytes" * (minor >= "4.1") + ", scala.Option.empty()" * (minor >= "4.3"),
+        DATASET=f"org.apache.spark.sql{'.classic' * at_least(4, 0)}.Dataset",
+        SOURCE="new scala.util.Right(source)" if at_least(4, 0) else "source",
+        AS_BYTES=f"{conf}.pysparkBinaryAsBytes()" if at_least(4, 1) else "false",
+        TO_JAVA=", asBytes" * at_least(4, 1) + ", scala.Option.empty()" * at_least(4, 3),
     )
     codegen = "org.apache.spark.sql.catalyst.expressions.codegen"
     no_comments = jvm.PythonUtils.toScalaMap({})

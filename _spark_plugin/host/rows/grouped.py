@@ -8,21 +8,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from _spark_plugin.host.eval_types import EvalType
-from _spark_plugin.host.features import Feature, Mismatch, module, version
+from _spark_plugin.host.features import Feature, Mismatch, module
+from _spark_plugin.host.rows.versions import CHECKED, at_least
 from _spark_plugin.host.udfs import start_arrow_stream
 from _spark_plugin.host.worker import Command
 
 SMALL_GROUPS = Feature(
-    "small groups",
-    "small groups are no faster than without it",
-    # A later version's conversions may take one more argument that changes them.
-    versions=("3.5", "4.0", "4.1", "4.2", "4.3"),
+    "small groups", "small groups are no faster than without it", versions=CHECKED
 )
 AGGREGATES = Feature(
     "aggregates in batches",
     "a decorated aggregate's group must fit whole",
     {"serializers:read_int": "", "serializers:write_int": ""},
-    versions=SMALL_GROUPS.versions,  # no name shows how the JVM frames a group
+    versions=CHECKED,
 )
 # How many Arrow streams the JVM sends for a group. 0: one stream for all, with a batch a group.
 _STREAMS = {
@@ -40,7 +38,7 @@ _STREAMS = {
 
 def streams_groups() -> bool:
     """Whether the JVM sends a large group in several batches."""
-    return version() not in ("3.5", "4.0")
+    return at_least(4, 1)
 
 
 def read_groups(stream: Any) -> Iterator[Iterator[Any]]:

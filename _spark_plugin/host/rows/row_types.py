@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from _spark_plugin.host.features import Feature, module, version
+from _spark_plugin.host.features import Feature, module
+from _spark_plugin.host.rows.versions import CHECKED, at_least
 
 Convert = Callable[[Any], Any]
 
@@ -21,7 +22,7 @@ ROWS = Feature(
         "sql.types:Row.__getattr__": "__fields__ index",
         "sql.types:Row.__getitem__": "__fields__ index",
     },
-    versions=("3.5", "4.0", "4.1", "4.2", "4.3"),  # the C repeats what each does to each value
+    versions=CHECKED,
 )
 PICKLED_SCHEMA = "pyspark.sql.types", "_parse_datatype_json_string"
 PICKLED_ROW = "pyspark.sql.types", "_create_row_inbound_converter"
@@ -76,7 +77,7 @@ def needs_to_tuple(data_type: Any) -> bool:
 
 
 def to_tuple_takes_null_collections() -> bool:
-    return version() >= "4.1"
+    return at_least(4, 1)
 
 
 def from_arrow(data_type: Any, binary_as_bytes: bool) -> Callable[[Any], list[Any]]:
