@@ -12,13 +12,14 @@ from typing import Any, NamedTuple, Protocol
 from _spark_plugin.host import udfs, worker
 from _spark_plugin.host.eval_types import EvalType
 from _spark_plugin.host.features import Feature, around, module
-from _spark_plugin.host.rows.versions import at_least
+from _spark_plugin.host.rows.versions import CHECKED, at_least
 from _spark_plugin.host.worker import Command, Step
 
 ARROW = Feature(
     "rows of Arrow-optimized UDFs",
     "Arrow-optimized UDFs convert rows as on stock",
     {"worker:read_single_udf": ""},
+    versions=CHECKED,
 )
 Columns = list[list[Any]]
 ToArrow = Callable[[list[Any]], Any]

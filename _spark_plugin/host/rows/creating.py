@@ -10,6 +10,7 @@ from pyspark.sql.types import StructType
 
 from _spark_plugin.host.features import Feature, around
 from _spark_plugin.host.rows.row_types import Convert
+from _spark_plugin.host.rows.versions import CHECKED
 
 _SESSION = "sql.session:SparkSession"
 FROM_PYTHON = Feature(
@@ -21,6 +22,7 @@ FROM_PYTHON = Feature(
         f"{_SESSION}._createFromLocal": "_create_converter _inferSchemaFromList",
         f"{_SESSION}._inferSchemaFromList": "data reduce _merge_type",
     },
+    versions=CHECKED,
 )
 
 

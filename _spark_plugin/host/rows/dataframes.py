@@ -31,6 +31,7 @@ TO_PYTHON = Feature(
         f"{_CLASS}.rdd": "_jdf javaToPython",
         "traceback_utils:SCCallSiteSync.__init__": "_call_site",
     },
+    versions=CHECKED,
 )
 JVM_PICKLER = Feature(
     "the JVM's pickler of rows", "the JVM pickles rows at stock's speed", versions=CHECKED

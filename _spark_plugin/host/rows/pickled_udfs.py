@@ -8,11 +8,13 @@ from _spark_plugin.host import worker
 from _spark_plugin.host.eval_types import EvalType
 from _spark_plugin.host.features import Feature, around, module
 from _spark_plugin.host.rows.row_types import Convert
+from _spark_plugin.host.rows.versions import CHECKED
 
 PICKLED = Feature(
     "rows of pickled UDFs",
     "pickled UDFs convert rows as on stock",
     {"worker:_parse_datatype_json_string": "", "worker:BatchedSerializer": ""},
+    versions=CHECKED,
 )
 
 
