@@ -59,6 +59,8 @@ class Step:
         """The same for a return type."""
         self.refine: Callable[[Command], Command] | None = None
         """Gives what `read` gives in place of stock's command."""
+        self.arrow_state: Any = None
+        """What `rows/arrow_udfs.py` keeps for this step. It outlasts `release`."""
         self._read, self._pickler, self._command = read, pickler, None
 
     def read(self, before_unpickling: Callable[[Any], None] | None = None) -> Command:

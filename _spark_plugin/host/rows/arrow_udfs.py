@@ -47,31 +47,32 @@ class _Loop(NamedTuple):
     """Gives each UDF's results, with their Arrow type and their Spark type."""
 
 
-_read: list[Any] = []  # what read_single_udf has given for the step that is being read
-_udtf: tuple[Step, "_Tables"] | None = None
-
-
 def convert_with(step: Step, converters: Converters) -> None:
     """For before the step is read."""
-    global _udtf
     wraps = {"worker:read_single_udf": around(_noting), "worker:LocalDataToArrowConversion": _own}
     if not at_least(4, 1):
         converters.through_pandas()
     elif ARROW.install(wraps) and step.eval_type == EvalType.ARROW_BATCHED:
+        step.arrow_state = []
         step.refine = functools.partial(_converting, step, converters)
     elif ARROW.is_on:
-        _udtf = step, _Tables(converters)
+        step.arrow_state = _Tables(converters)
+
+
+def _state() -> Any:
+    """A list of what `read_single_udf` has returned so far, a UDTF's `_Tables`, or None."""
+    return worker.current and worker.current.arrow_state
 
 
 def _noting(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    udf, step = stock(*args, **kwargs), worker.current
-    if step and step.refine and step.eval_type == EvalType.ARROW_BATCHED:
-        _read.append(udf)
+    udf = stock(*args, **kwargs)
+    if isinstance(read := _state(), list):
+        read.append(udf)
     return udf
 
 
 def _converting(step: Step, converters: Converters, command: Command) -> Command:
-    read, _read[:] = _read[:], []
+    read, step.arrow_state = step.arrow_state, None
     if type(command.deserializer).__name__ == "ArrowBatchUDFSerializer":
         loop, command = _of_4_1(command)
     elif at_least(4, 2) and not step.arguments["runner_conf"].use_legacy_pandas_udf_conversion:
@@ -168,8 +169,8 @@ class _Tables:
 
 def _own(stock: Any) -> type:
     def convert(*args: Any) -> Any:
-        if _udtf and _udtf[0] is worker.current:
-            return _udtf[1].convert(stock.convert, *args)
+        if isinstance(tables := _state(), _Tables):
+            return tables.convert(stock.convert, *args)
         return stock.convert(*args)
 
     return type(stock.__name__, (stock,), {"convert": staticmethod(convert)})
