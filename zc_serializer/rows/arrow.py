@@ -61,7 +61,7 @@ class ToArrow:
     ) -> None:
         # A null in a part that may have none is its parent's to find, or stands for a null parent.
         def stock(own: Any, _: bool) -> row_types.Convert:
-            return row_types.for_arrow(own, True, int_to_decimal)
+            return row_types.for_arrow(own, True, int_to_decimal) or (lambda value: value)
 
         kind = _arrow_kind(data_type, kind_of(data_type))
         conversion = Conversion(stock, _arrow_kind, lambda _, may_be_null: may_be_null)
@@ -104,6 +104,7 @@ class ToArrow:
     def _part(self, values: list[Any]) -> Any:
         if (array := self._build(values)) is None:
             self._counts[self._reason] += len(values)
-            converted = [None if value is None else self._stock(value) for value in values]
-            array = pa.array(converted, type=self._type)
+            if convert := self._stock:
+                values = [None if value is None else convert(value) for value in values]
+            array = pa.array(values, type=self._type)
         return array

@@ -5,13 +5,14 @@ Those steps are left to stock.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from _spark_plugin.host import udfs, worker
 from _spark_plugin.host.eval_types import EvalType
 from _spark_plugin.host.features import Feature, around, module
+from _spark_plugin.host.rows import row_types
+from _spark_plugin.host.rows.grouped import variables
 from _spark_plugin.host.rows.versions import CHECKED, at_least
 from _spark_plugin.host.worker import Command, Step
 
@@ -84,7 +85,7 @@ def _converting(step: Step, converters: Converters, command: Command) -> Command
 
 
 def _of_4_2(command: Command, read: list[Any], arguments: dict[str, Any]) -> _Loop:
-    held, conf = inspect.getclosurevars(command.function).nonlocals, arguments["runner_conf"]
+    held, conf = variables(command.function), arguments["runner_conf"]
     evaluate = held["_evaluate_batch_udf"]
     each = [(*info[:4], udf[3]) for info, udf in zip(held["udf_infos"], read, strict=True)]
 
@@ -101,10 +102,10 @@ def _of_4_2(command: Command, read: list[Any], arguments: dict[str, Any]) -> _Lo
 
 def _of_4_1(command: Command) -> tuple[_Loop, Command]:
     """Its serializer does the converting, so plain ones take its place."""
-    serializers, stock, function = module("sql.pandas.serializers"), command[2], command.function
+    serializers, stock = module("sql.pandas.serializers"), command.deserializer
 
     def call(columns: Columns) -> Any:
-        packed = next(function(0, [columns]))
+        packed = next(command.function(0, [columns]))
         return [packed] if type(packed[0]) is list else packed
 
     def dump_stream(batches: Iterable[Any], stream: Any) -> None:
@@ -127,9 +128,7 @@ def _over_batches(loop: _Loop, converters: Converters) -> Callable[[int, Any], I
             to_arrow[udf] = converters.to_arrow(data_type, arrow_type, loop.int_to_decimal)
         if (array := to_arrow[udf](results)) is not None:
             return array
-        convert = module("sql.conversion").LocalDataToArrowConversion._create_converter(
-            data_type, none_on_identity=True, int_to_decimal_coercion_enabled=loop.int_to_decimal
-        )
+        convert = row_types.for_arrow(data_type, True, loop.int_to_decimal)
         converted = [convert(result) for result in results] if convert else results
         try:
             return pa.array(converted, type=arrow_type)

@@ -90,9 +90,10 @@ def from_arrow(data_type: Any, binary_as_bytes: bool) -> Callable[[Any], list[An
     return (lambda column: [convert(value) for value in listed(column)]) if convert else listed
 
 
-def for_arrow(data_type: Any, nullable: bool, int_to_decimal: bool) -> Convert:
-    """Makes a value ready for `pyarrow.array`. From 4.1."""
-    convert: Convert = module("sql.conversion").LocalDataToArrowConversion._create_converter(
-        data_type, nullable, int_to_decimal_coercion_enabled=int_to_decimal
+def for_arrow(data_type: Any, nullable: bool, int_to_decimal: bool) -> Convert | None:
+    """Makes a value ready for `pyarrow.array`. None if all are ready as they are. From 4.1."""
+    stock = module("sql.conversion").LocalDataToArrowConversion
+    convert: Convert | None = stock._create_converter(
+        data_type, nullable, none_on_identity=True, int_to_decimal_coercion_enabled=int_to_decimal
     )
     return convert

@@ -169,7 +169,8 @@ def test_to_arrow_and_back(rng, name, flag):
             if ours is None:
                 assert wrong or converters.kind_of(kind) in ("OTHER", "DECIMAL", "VOID")
                 continue
-            stock = pa.array([*map(row_types.for_arrow(kind, True, flag), values)], arrow_type)
+            convert = row_types.for_arrow(kind, True, flag)
+            stock = pa.array([*map(convert, values)] if convert else values, arrow_type)
             ours.validate(full=True)
             assert ours.type == stock.type
             assert outcome(ours.to_pylist) == outcome(stock.to_pylist)
