@@ -16,10 +16,19 @@ from _spark_plugin.host.rows.grouped import variables
 from _spark_plugin.host.rows.versions import CHECKED, at_least
 from _spark_plugin.host.worker import Command, Step
 
+_CONVERSIONS = {
+    "sql.conversion:ArrowTableToRowsConversion._create_converter": (
+        "none_on_identity binary_as_bytes"
+    ),
+    "sql.conversion:LocalDataToArrowConversion._create_converter": (
+        "nullable none_on_identity int_to_decimal_coercion_enabled"
+    ),
+    "worker:LocalDataToArrowConversion.convert": "",
+}
 ARROW = Feature(
     "rows of Arrow-optimized UDFs",
     "Arrow-optimized UDFs convert rows as on stock",
-    {"worker:read_single_udf": ""},
+    {"worker:read_single_udf": "", **(_CONVERSIONS if at_least(4, 1) else {})},
     versions=CHECKED,
 )
 Columns = list[list[Any]]
@@ -74,12 +83,17 @@ def _noting(stock: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _converting(step: Step, converters: Converters, command: Command) -> Command:
     read, step.arrow_state = step.arrow_state, None
-    if type(command.deserializer).__name__ == "ArrowBatchUDFSerializer":
-        loop, command = _of_4_1(command)
-    elif at_least(4, 2) and not step.arguments["runner_conf"].use_legacy_pandas_udf_conversion:
-        loop = _of_4_2(command, read, step.arguments)
-    else:
-        converters.through_pandas()
+    try:
+        if type(command.deserializer).__name__ == "ArrowBatchUDFSerializer":
+            loop, command = _of_4_1(command)
+        elif at_least(4, 2) and not step.arguments["runner_conf"].use_legacy_pandas_udf_conversion:
+            loop = _of_4_2(command, read, step.arguments)
+        else:
+            converters.through_pandas()
+            return command
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        # `needs` cannot name the variables of a closure, or the attributes of an instance.
+        ARROW.refuse(f"its Arrow-optimized UDFs differ: {error!r}")
         return command
     return command._replace(function=_over_batches(loop, converters))
 
@@ -103,6 +117,7 @@ def _of_4_2(command: Command, read: list[Any], arguments: dict[str, Any]) -> _Lo
 def _of_4_1(command: Command) -> tuple[_Loop, Command]:
     """Its serializer does the converting, so plain ones take its place."""
     serializers, stock = module("sql.pandas.serializers"), command.deserializer
+    dump_arrays = serializers.ArrowStreamArrowUDFSerializer.dump_stream
 
     def call(columns: Columns) -> Any:
         packed = next(command.function(0, [columns]))
@@ -110,7 +125,7 @@ def _of_4_1(command: Command) -> tuple[_Loop, Command]:
 
     def dump_stream(batches: Iterable[Any], stream: Any) -> None:
         columns = ([(column, column.type) for column in batch.columns] for batch in batches)
-        serializers.ArrowStreamArrowUDFSerializer.dump_stream(stock, columns, stream)
+        dump_arrays(stock, columns, stream)
 
     settings = stock._binary_as_bytes, stock._int_to_decimal_coercion_enabled, stock._safecheck
     plain = command._replace(deserializer=serializers.ArrowStreamSerializer())
