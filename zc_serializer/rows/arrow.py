@@ -19,7 +19,7 @@ def _arrow_kind(data_type: Any, kind: str) -> str:
 
 def _unknown_part(data_type: Any) -> Any:
     kind = _arrow_kind(data_type, kind_of(data_type))
-    parts = parts_of(data_type) if kind in ("ARRAY", "MAP", "STRUCT") else []
+    parts = parts_of(data_type, kind)
     unknown = (found for part, _ in parts if (found := _unknown_part(part)) is not None)
     return data_type if kind == "OTHER" else next(unknown, None)
 
@@ -70,13 +70,11 @@ class ToArrow:
         self._type, self._counts, self._is_map = arrow_type, counts, kind == "MAP"
         self._is_large = arrow_type in (pa.large_string(), pa.large_binary())
         self._reason = reason_for(data_type, "OTHER" if kind in ("OTHER", "DECIMAL") else "")
-        self._children: list[ToArrow] = []
-        if kind in ("ARRAY", "MAP", "STRUCT"):
-            fields = arrow_type.field(0).type if self._is_map else arrow_type
-            self._children = [
-                ToArrow(part, fields.field(at).type, int_to_decimal, counts, may_be_null)
-                for at, (part, may_be_null) in enumerate(parts_of(data_type))
-            ]
+        fields = arrow_type.field(0).type if self._is_map else arrow_type
+        self._children: list[ToArrow] = [
+            ToArrow(part, fields.field(at).type, int_to_decimal, counts, may_be_null)
+            for at, (part, may_be_null) in enumerate(parts_of(data_type, kind))
+        ]
 
     def __call__(self, values: list[Any]) -> Any:
         """None if PySpark must convert the whole column, and perhaps raise its error."""

@@ -48,13 +48,13 @@ def kind_of(data_type: Any) -> str:
     return kind if row_types.is_unedited(data_type) else "OTHER"
 
 
-def parts_of(data_type: Any) -> list[tuple[Any, bool]]:
-    """The types in a container, and whether each may be null."""
-    if isinstance(data_type, types.ArrayType):
+def parts_of(data_type: Any, kind: str) -> list[tuple[Any, bool]]:
+    """The types in a container, and whether each may be null. Empty for any other kind."""
+    if kind == "ARRAY":
         return [(data_type.elementType, data_type.containsNull)]
-    if isinstance(data_type, types.MapType):
+    if kind == "MAP":
         return [(data_type.keyType, False), (data_type.valueType, data_type.valueContainsNull)]
-    return [(field.dataType, field.nullable) for field in data_type.fields]
+    return [(own.dataType, own.nullable) for own in data_type.fields] if kind == "STRUCT" else []
 
 
 def reason_for(data_type: Any, kind: str) -> str:
@@ -120,7 +120,7 @@ def compile_type(
 ) -> Compiled:
     """`stock` is PySpark's converter of the whole type, if it has been made already."""
     kind = conversion.kind(data_type, kind_of(data_type))
-    parts = parts_of(data_type) if kind in ("ARRAY", "MAP", "STRUCT") else []
+    parts = parts_of(data_type, kind)
     reason = ""
 
     def left_to_stock(value: Any) -> Any:
