@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -59,14 +60,12 @@ class ToArrow:
         counts: Counter[str],
         nullable: bool = True,
     ) -> None:
-        # A null in a part that may have none is its parent's to find, or stands for a null parent.
+        # The C calls this for no None: the parent checks whether a part may be null.
         def stock(own: Any, _: bool) -> row_types.Convert:
             return row_types.for_arrow(own, True, int_to_decimal) or (lambda value: value)
 
         kind = _arrow_kind(data_type, kind_of(data_type))
-        conversion = Conversion(stock, _arrow_kind, lambda _, may_be_null: may_be_null)
-        self._converter = compile_type(conversion, data_type, counts).converter()
-        self._stock = row_types.for_arrow(data_type, nullable, int_to_decimal)
+        self._stock = cache(partial(row_types.for_arrow, data_type, nullable, int_to_decimal))
         self._type, self._counts, self._is_map = arrow_type, counts, kind == "MAP"
         self._is_large = arrow_type in (pa.large_string(), pa.large_binary())
         self._reason = reason_for(data_type, "OTHER" if kind in ("OTHER", "DECIMAL") else "")
@@ -75,6 +74,10 @@ class ToArrow:
             ToArrow(part, fields.field(at).type, int_to_decimal, counts, may_be_null)
             for at, (part, may_be_null) in enumerate(parts_of(data_type, kind))
         ]
+        conversion = Conversion(stock, _arrow_kind, lambda _, may_be_null: may_be_null)
+        children = [child._converter for child in self._children]
+        compiled = compile_type(conversion, data_type, counts, nullable, children=children)
+        self._converter: Any = compiled.converter()
 
     def __call__(self, values: list[Any]) -> Any:
         """None if PySpark must convert the whole column, and perhaps raise its error."""
@@ -102,7 +105,7 @@ class ToArrow:
     def _part(self, values: list[Any]) -> Any:
         if (array := self._build(values)) is None:
             self._counts[self._reason] += len(values)
-            if convert := self._stock:
+            if convert := self._stock():
                 values = [None if value is None else convert(value) for value in values]
             array = pa.array(values, type=self._type)
         return array

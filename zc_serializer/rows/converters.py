@@ -117,10 +117,14 @@ def compile_type(
     counts: Counter[str],
     nullable: bool = True,
     stock: Convert | None = None,
+    children: list[Any] | None = None,
 ) -> Compiled:
-    """`stock` is PySpark's converter of the whole type, if it has been made already."""
+    """A caller that has them passes `stock`, PySpark's converter of the whole type, and
+    `children`, the Converters of its parts."""
     kind = conversion.kind(data_type, kind_of(data_type))
-    parts = parts_of(data_type, kind)
+    if children is None:
+        parts = parts_of(data_type, kind)
+        children = [compile_type(conversion, own, counts, null).converter() for own, null in parts]
     reason = ""
 
     def left_to_stock(value: Any) -> Any:
@@ -134,7 +138,7 @@ def compile_type(
         _number_of(kind),
         conversion.takes_null(kind, nullable),
         left_to_stock,
-        tuple(compile_type(conversion, part, counts, null).converter() for part, null in parts),
+        tuple(children),
         tuple(data_type.names) if kind == "STRUCT" else (),
     )
 
