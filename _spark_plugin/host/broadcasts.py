@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from pyspark import Broadcast
 
 from _spark_plugin.host.features import Feature, Wrap, around, version
+from _spark_plugin.host.rdds import require_parameters
 
 BROADCASTS = Feature(
     "the serializer's broadcasts",
@@ -17,15 +18,17 @@ BROADCASTS = Feature(
         "broadcast:Broadcast.__init__": "sc value pickle_registry dump _jbroadcast",
         "broadcast:Broadcast.value": "load_from_path",
     },
+    check=lambda: require_parameters({"context:SparkContext.broadcast": "self value"}),
 )
 _PREPARE = "_prepare_for_python_RDD"
 CLOSURES = Feature(
     "shared buffers of large closures",
     "each worker has its own copy of a large closure",
     {
-        f"rdd:{_PREPARE}": "sc command CloudPickleSerializer _jvm _jsc getBroadcastThreshold",
+        f"rdd:{_PREPARE}": "CloudPickleSerializer _jvm _jsc getBroadcastThreshold",
         "broadcast:Broadcast.__init__": "path _path",
     },
+    check=lambda: require_parameters({f"rdd:{_PREPARE}": "sc command"}),
 )
 
 

@@ -31,6 +31,14 @@ CACHES = Feature(
         "streaming.context:StreamingContext.queueStream": "",
         "streaming.util:TransformFunction.call": "func ctx failure",
     },
+    check=lambda: rdds.require_parameters(
+        {
+            "rdd:RDD._reserialize": "self serializer",
+            "rdd:RDD.cartesian": "self other",
+            "rdd:RDD.union": "self other",
+            "context:SparkContext.union": "self rdds",
+        }
+    ),
 )
 
 

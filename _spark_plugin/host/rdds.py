@@ -12,15 +12,16 @@ from typing import Any
 import pyspark
 from pyspark import RDD
 
-from _spark_plugin.host.features import Feature, Mismatch, module
+from _spark_plugin.host.features import Feature, Mismatch, locate
 
-_rdd = module("rdd")
-# A feature that uses one of these has it among its needs.
+_rdd: Any = sys.modules[RDD.__module__]
+# None if this PySpark lacks it. Every feature that uses it is then off, since it is in its `needs`.
 Partitioner: Any = getattr(_rdd, "Partitioner", None)
 portable_hash: Any = getattr(_rdd, "portable_hash", None)
 fail_on_stopiteration: Any = getattr(_rdd, "fail_on_stopiteration", None)
 
 NEEDS = {
+    "context:SparkContext._do_init": "_jvm _jsc _pickled_broadcast_vars _unbatched_serializer",
     "rdd:Partitioner": "",
     "rdd:portable_hash": "",
     "rdd:RDD.__init__": "_jrdd _jrdd_deserializer partitioner",
@@ -50,12 +51,17 @@ REPLACED = {
 """The methods of RDD that the operators replace, with their parameters."""
 
 
+def require_parameters(functions: dict[str, str]) -> None:
+    """A Feature's `check` for the functions whose replacements spell out their parameters."""
+    for name, parameters in functions.items():
+        if list(inspect.signature(getattr(*locate(name))).parameters) != parameters.split():
+            raise Mismatch(f"{name.partition(':')[2]} has other parameters")
+
+
 def _check_operators() -> None:
     if vars(_rdd.ResultIterable([None])) != {"data": [None], "index": 0, "maxindex": 1}:
         raise Mismatch("ResultIterable has other fields")
-    for name, parameters in REPLACED.items():
-        if list(inspect.signature(getattr(RDD, name)).parameters)[1:] != parameters.split():
-            raise Mismatch(f"RDD.{name} has other parameters")
+    require_parameters({f"rdd:RDD.{name}": f"self {own}" for name, own in REPLACED.items()})
 
 
 OPERATORS = Feature(

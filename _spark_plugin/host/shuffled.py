@@ -28,6 +28,12 @@ _lock = threading.Lock()
 
 
 def _check() -> None:
+    rdds.require_parameters(
+        {
+            "rdd:RDD.partitionBy": "self numPartitions partitionFunc",
+            "context:SparkContext.stop": "self",
+        }
+    )
     try:
         _dependencies_field()
     except Py4JError:
@@ -37,7 +43,11 @@ def _check() -> None:
 SHUFFLES = Feature(
     "the serializer's shuffles",
     "the serializer stays off",
-    {**rdds.NEEDS, "rdd:RDD.partitionBy": "numPartitions partitionFunc"},
+    {
+        **rdds.NEEDS,
+        "rdd:RDD.partitionBy": "PairwiseRDD asJavaPairRDD PythonPartitioner valueOfPair",
+        "rdd:PipelinedRDD._jrdd": "_jrdd_val",
+    },
     check=_check,
 )
 

@@ -1,5 +1,9 @@
 """The serializer's features on a PySpark that is not one of those they were written for."""
 
+import ast
+import dataclasses
+import inspect
+import re
 import warnings
 from types import SimpleNamespace
 
@@ -7,7 +11,17 @@ import pyspark
 import pytest
 
 from _spark_plugin.errors import PluginWarning
-from _spark_plugin.host import features, worker
+from _spark_plugin.host import (
+    broadcasts,
+    caches,
+    features,
+    profiles,
+    rdds,
+    restart,
+    shuffled,
+    worker,
+    worker_start,
+)
 from _spark_plugin.host.eval_types import EvalType
 from _spark_plugin.host.rows import arrow_udfs, versions
 from tests.apart import apart
@@ -15,6 +29,46 @@ from tests.apart import apart
 
 def features_of(module):
     return [value for value in vars(module).values() if isinstance(value, features.Feature)]
+
+
+@pytest.mark.parametrize(
+    "module", [broadcasts, caches, profiles, rdds, restart, shuffled, worker_start]
+)
+def test_each_private_name_is_among_the_needs_of_its_module(module):
+    theirs = "".join(
+        inspect.getsource(features.module(name))
+        for name in ("rdd", "context", "broadcast", "resource.profile", "streaming.context")
+    )
+    private = set(re.findall(r"(?:\.|def |^)(_[a-z]\w*[^\W_])\b", theirs, re.MULTILINE))
+    used = set()
+    for node in ast.walk(ast.parse(inspect.getsource(module))):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            used.add(node.attr)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr"):
+            used.add(getattr(node.args[1], "value", None))
+    declared = set(re.findall(r"\w+", repr([own.needs for own in features_of(module)])))
+    assert "_jrdd" in private and declared and (used & private) - declared == set()
+
+
+@pytest.mark.parametrize(
+    ("feature", "name"),
+    [
+        (shuffled.SHUFFLES, "rdd:RDD.partitionBy"),
+        (shuffled.SHUFFLES, "context:SparkContext.stop"),
+        (caches.CACHES, "rdd:RDD._reserialize"),
+        (caches.CACHES, "context:SparkContext.union"),
+        (broadcasts.BROADCASTS, "context:SparkContext.broadcast"),
+        (broadcasts.CLOSURES, "rdd:_prepare_for_python_RDD"),
+        (rdds.OPERATORS, "rdd:RDD.join"),
+    ],
+)
+def test_a_function_with_one_more_parameter_is_not_replaced(feature, name, monkeypatch):
+    function = getattr(*features.locate(name))
+    more = inspect.Parameter("more", inspect.Parameter.KEYWORD_ONLY, default=None)
+    signature = inspect.Signature([*inspect.signature(function).parameters.values(), more])
+    monkeypatch.setattr(function, "__signature__", signature, raising=False)
+    undecided = dataclasses.replace(feature)
+    assert undecided.mismatch() == f"{name.partition(':')[2]} has other parameters"
 
 
 @pytest.mark.parametrize("release", ["4.4.0", "4.10.1", "5.0.0.dev1"])
