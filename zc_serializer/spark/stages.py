@@ -2,19 +2,14 @@
 
 import os
 import signal
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import IO, Any, NoReturn
 
 from pyspark import BarrierTaskContext, TaskContext, cloudpickle
-from pyspark.serializers import (
-    CloudPickleSerializer,
-    NoOpSerializer,
-    Serializer,
-    pack_long,
-    write_with_length,
-)
+from pyspark.serializers import CloudPickleSerializer, NoOpSerializer, Serializer
 
 from _spark_plugin.requeue import Requeue
 from _spark_plugin.version import with_version_check
@@ -28,6 +23,8 @@ from zc_serializer.space.worker.writer import ChunkWriter
 from zc_serializer.spark.cache_serializer import CacheSerializer
 
 _UNWIND_SECONDS = 3
+_KEY = struct.Struct("!q")  # a reducer's number, as the JVM reads it
+_ZERO_KEY = struct.pack("!iq", _KEY.size, 0)  # with its length
 
 
 @dataclass
@@ -51,7 +48,7 @@ class MapSide:
         # Without a hash seed, portable_hash has an error to raise.
         in_c = self.is_portable_hash and "PYTHONHASHSEED" in os.environ
         for reducer, handle in writer.write(records, self.function, in_c):
-            yield pack_long(reducer)
+            yield _KEY.pack(reducer)
             yield handle
             del handle
         self.counts.add(writer.counts)
@@ -112,7 +109,7 @@ class _KeyedStream:
 
     def write(self, data: Any) -> None:
         if len(data) and not self._unwritten:
-            write_with_length(pack_long(0), self._stream)
+            self._stream.write(_ZERO_KEY)
             self._unwritten = 4 + int.from_bytes(data[:4], "big")
         self._unwritten -= len(data)
         self._stream.write(data)
