@@ -18,11 +18,11 @@ Reducer = Callable[[Any], Any]
 _HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs_ex__", "__getnewargs__")
 
 
-@dataclass
+@dataclass(eq=False)
 class Raising:
     """Raises the error when it is pickled, so that Spark's pickler reports it in its own words."""
 
-    error: Exception
+    error: BaseException
 
     def __reduce__(self) -> NoReturn:
         raise self.error

@@ -20,8 +20,10 @@ class ZCBroadcast(Broadcast[Any]):
     _zc_counts: Any  # an Accumulator
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # As bytes, since it may be part of another broadcast, which plain pickle writes.
-        return pickle.loads, (cloudpickle.dumps(_InWorker(*super().__reduce__(), self._zc_counts)),)
+        # The version check needs cloudpickle, but this may be inside another broadcast's value,
+        # which plain pickle writes. So it is pickled here.
+        in_worker = _Call(_adopt, *super().__reduce__(), self._zc_counts)
+        return pickle.loads, (cloudpickle.dumps(in_worker),)
 
     def load_from_path(self, path: str) -> Any:
         with open(path, "rb") as file:
@@ -40,14 +42,19 @@ class ZCBroadcast(Broadcast[Any]):
         return value
 
 
-class LoadedAnew:
-    """Unpickles as the broadcast's value, loaded afresh: no task sees what another wrote to it."""
+class _Call:
+    """Unpickles as `function(*arguments)`, once the executor's install has been checked."""
 
-    def __init__(self, broadcast: Any) -> None:
-        self._broadcast = broadcast
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, *arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return with_version_check(_load_anew, self._broadcast)
+        return with_version_check(*self._call)
+
+
+def loaded_anew(broadcast: Any) -> Any:
+    """Unpickles as the broadcast's value, loaded afresh: no task sees what another wrote to it."""
+    return _Call(_load_anew, broadcast)
 
 
 def _load_anew(broadcast: Any) -> Any:
@@ -60,14 +67,6 @@ def _load_anew(broadcast: Any) -> Any:
 
 def _is_ours(file: BinaryIO) -> bool:
     return os.pread(file.fileno(), len(layout.MAGIC), 0) == layout.MAGIC
-
-
-class _InWorker:
-    def __init__(self, *arguments: Any) -> None:
-        self._arguments = arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return with_version_check(_adopt, *self._arguments)
 
 
 def _adopt(find: Any, arguments: tuple[Any, ...], counts: Any) -> Any:

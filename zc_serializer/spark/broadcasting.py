@@ -17,7 +17,7 @@ from zc_serializer.broadcast.writer import BroadcastWriter
 from zc_serializer.fallback import Code
 from zc_serializer.image.reductions import Raising
 from zc_serializer.spark.application import Application, applications
-from zc_serializer.spark.broadcast_variable import LoadedAnew, ZCBroadcast
+from zc_serializer.spark.broadcast_variable import ZCBroadcast, loaded_anew
 
 _LEAST = 256 << 10  # a smaller file is unpickled in a few milliseconds
 _PICKLED = Code.PICKLED.because(
@@ -42,7 +42,7 @@ def _pickle_command(sc: Any, command: Any) -> bytes | None:
     threshold = broadcasts.closure_threshold(sc)
     closure = Closure(command, threshold, cloudpickle.CloudPickler, dumps)
     if closure.buffers:
-        return dumps(LoadedAnew(sc.broadcast(closure)))
+        return dumps(loaded_anew(sc.broadcast(closure)))
     pickled = closure.pickled
     return dumps(sc.broadcast(pickled)) if len(pickled) > threshold else pickled
 

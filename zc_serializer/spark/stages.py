@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import IO, Any, NoReturn
+from typing import IO, Any
 
 from pyspark import BarrierTaskContext, TaskContext, cloudpickle
 from pyspark.serializers import CloudPickleSerializer, NoOpSerializer, Serializer
@@ -14,6 +14,7 @@ from pyspark.serializers import CloudPickleSerializer, NoOpSerializer, Serialize
 from _spark_plugin.requeue import Requeue
 from _spark_plugin.version import with_version_check
 from zc_serializer.cache import frames
+from zc_serializer.image.reductions import Raising
 from zc_serializer.shuffle.handle import MARK
 from zc_serializer.shuffle.reader import ShuffleReader
 from zc_serializer.shuffle.writer import ShuffleWriter
@@ -82,7 +83,7 @@ class ReduceSide(Serializer):
         After a bare `except:` the task would succeed with records missing, but it cannot without
         sending its accumulators. RDD.pipe reads in a thread, and would wait for ever.
         """
-        self.counts.add({_Unsendable(error): 1})
+        self.counts.add({Raising(error): 1})
         if task := TaskContext.get():
             Requeue(task, isinstance(task, BarrierTaskContext)).now(str(error))
         signal.alarm(_UNWIND_SECONDS)
@@ -113,11 +114,3 @@ class _KeyedStream:
             self._unwritten = 4 + int.from_bytes(data[:4], "big")
         self._unwritten -= len(data)
         self._stream.write(data)
-
-
-class _Unsendable:
-    def __init__(self, error: ChunkLost) -> None:
-        self._error = error
-
-    def __reduce__(self) -> NoReturn:
-        raise self._error
