@@ -20,6 +20,7 @@ from pyspark import cloudpickle
 from benchmarks import harness
 from zc_serializer.shuffle.reader import ShuffleReader
 from zc_serializer.shuffle.writer import ShuffleWriter
+from zc_serializer.space.route import Route
 from zc_serializer.space.table import Extent
 from zc_serializer.space.worker.writer import RANGE_START
 
@@ -47,10 +48,10 @@ IMMUTABLE = ("points", "pairs", "strings", "nested")
 class File:
     """Stands in for the exchange space: one chunk, recycled, with no agent."""
 
-    blobs, reason, ratio, fetched_bytes = True, "", 0, 0
+    fetched_bytes = 0
 
-    def __init__(self, fd: int, images: bool = True) -> None:
-        self.fd, self.size, self.images = fd, 0, images
+    def __init__(self, fd: int, images: bool) -> None:
+        self.fd, self.size, self.route = fd, 0, Route(images, True, "", 0)
         self.placed = 0  # images
 
     def address(self, size: int) -> int:

@@ -14,6 +14,7 @@ from zc_serializer.image import extension
 from zc_serializer.shuffle.reader import ShuffleReader
 from zc_serializer.shuffle.writer import ShuffleWriter
 from zc_serializer.space.channel import Unavailable
+from zc_serializer.space.route import Route
 from zc_serializer.space.table import Extent
 from zc_serializer.space.worker.reader import ChunkLost
 from zc_serializer.space.worker.writer import RANGE_START
@@ -43,12 +44,11 @@ class Wire:
     fetched_bytes = 0
 
     def __init__(self, route="image", room=None):
-        self.route, self.counts, self.handles = route, Counter(), []
+        self.name, self.counts, self.handles = route, Counter(), []
         inline = route.startswith(("compact", "decoder"))
-        self.images = not inline and not route.startswith("auto")
-        self.blobs = not inline or route == "compact-blobs"
-        self.reason = "The test says so." if inline else ""
-        self.ratio = 0 if self.images else 2
+        images = not inline and not route.startswith("auto")
+        blobs = not inline or route == "compact-blobs"
+        self.route = Route(images, blobs, "The test says so." * inline, 0 if images else 2)
         self.room = 0 if route == "full-disk" else room
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         self.size = 0
@@ -57,7 +57,7 @@ class Wire:
         self.file.close()
 
     def address(self, size):
-        if self.route == "shifted":
+        if self.name == "shifted":
             return id(self) & ~0xFFFF  # taken
         return RANGE_START + next(_slots) * 4 * size
 
@@ -88,7 +88,7 @@ class Wire:
         pass
 
     def send(self, records, reducers=1, function=portable_hash):
-        with without_extension() if self.route == "portable" else nullcontext():
+        with without_extension() if self.name == "portable" else nullcontext():
             self.writer = ShuffleWriter(self, reducers, cloudpickle, cloudpickle.dumps)
             for reducer, data in self.writer.write(records, function, function is portable_hash):
                 struct.pack("!q", reducer)
@@ -98,9 +98,9 @@ class Wire:
 
     @contextmanager
     def reading(self, reducer=0):
-        with without_extension() if self.route.endswith(("portable", "decoder")) else nullcontext():
+        with without_extension() if self.name.endswith(("portable", "decoder")) else nullcontext():
             reader = ShuffleReader(self, self.counts.update)
-            if self.route.endswith("copied"):
+            if self.name.endswith("copied"):
                 extension.native.bound(0)
             yield reader.read(data for to, data in self.handles if to == reducer)
 

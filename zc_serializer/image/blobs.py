@@ -49,8 +49,8 @@ class BlobWriter:
         self._held_bytes = 0
 
     def follow_route(self) -> None:
-        self.to_chunks = not extension.MISSING and self._chunks.blobs
-        self._ratio = 0 if extension.MISSING else self._chunks.ratio
+        self.to_chunks = not extension.MISSING and self._chunks.route.blobs
+        self._ratio = 0 if extension.MISSING else self._chunks.route.ratio
 
     def store(self, value: Any, form: int) -> tuple[bytes, Extent | None, bool] | None:
         """The reference, its extent, and whether the value is held. Raises Unavailable.

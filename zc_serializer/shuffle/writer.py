@@ -45,7 +45,7 @@ class ShuffleWriter:
         self._classes = Classes(cloudpickle)
         self.classify, self.keep_reductions = self._classes.classify, self._classes.reductions.keep
         self._globals: defaultdict[int, set[int]] = defaultdict(set)  # that each segment uses
-        self._reason = extension.MISSING or chunks.reason  # why segments go inline
+        self._reason = extension.MISSING or chunks.route.reason  # why segments go inline
         self._forms = Forms()
         self._unsent: defaultdict[int, list[handle.Item]] = defaultdict(list)
         self._unsent_items = 0
@@ -82,7 +82,7 @@ class ShuffleWriter:
             self._chunks.close(succeeded)
 
     def address(self) -> int:
-        if self._reason or not (self._chunks.images or self._forms.next_is_image()):
+        if self._reason or not (self._chunks.route.images or self._forms.next_is_image()):
             return 0
         return self._chunks.address(_SEGMENT_STRIDE)
 
@@ -208,7 +208,7 @@ class ShuffleWriter:
 
     def _reconsider(self, size: int, is_blob: bool) -> None:
         self._chunks.went_inline(size, is_blob)
-        self._reason = self._chunks.reason
+        self._reason = self._chunks.route.reason
         self._blobs.follow_route()
 
     def _go_inline(self, error: Unavailable) -> None:

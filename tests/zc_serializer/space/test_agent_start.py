@@ -137,8 +137,8 @@ def test_a_map_goes_inline_until_the_agent_that_it_needs_has_started(tmp_path, h
 def test_once_one_executor_has_an_agent_any_task_starts_its_own(tmp_path):
     with unstarted(tmp_path, APART, 1, "ab") as (executor, _):
         eventually(lambda: executor.space.plan.has_agents)
-        assert executor.writer(1).reason == route.STARTING
-        eventually(lambda: executor.writer(2).blobs)
+        assert executor.writer(1).route.reason == route.STARTING
+        eventually(lambda: executor.writer(2).route.blobs)
 
 
 def test_without_room_a_map_stays_inline_but_a_reducer_gets_its_agent(tmp_path):

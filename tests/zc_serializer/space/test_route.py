@@ -38,7 +38,10 @@ def test_an_unsafe_configuration_goes_inline_even_against_the_setting(setting):
         conf = {"spark.master": "yarn", "spark.zc.route": "exchange", name: value}
         space = ExchangeSpace(conf, lambda: None)
     writer = ChunkWriter(space.plan, 1, 4)
-    assert not (not writer.reason or writer.blobs or space.environment) and name in writer.reason
+    assert (
+        not (not writer.route.reason or writer.route.blobs or space.environment)
+        and name in writer.route.reason
+    )
     with pytest.raises(Unavailable, match=name):
         writer.write(b"x", 0)
 
@@ -127,7 +130,7 @@ def test_the_drivers_address_may_come_from_a_variable(monkeypatch):
 
 def test_an_executor_without_an_agent_goes_inline(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
-    assert ChunkWriter(PLAN, 1, 4).reason == route.NO_AGENT
+    assert ChunkWriter(PLAN, 1, 4).route.reason == route.NO_AGENT
 
 
 def test_settings_as_people_type_them():

@@ -37,10 +37,10 @@ def refusal(conf):
     with pytest.warns(PluginWarning, match="Shuffles go inline") as warned:
         space = exchange_space.ExchangeSpace({**APART, **conf}, lambda: None)
     writer = ChunkWriter(space.plan, 1, 4)
-    assert not (not writer.reason or writer.blobs or space.environment)
-    assert writer.reason in str(warned[0].message)
+    assert not (not writer.route.reason or writer.route.blobs or space.environment)
+    assert writer.route.reason in str(warned[0].message)
     assert set(psutil.Process().children()) <= before
-    return writer.reason
+    return writer.route.reason
 
 
 def test_an_agent_cannot_take_a_slow_servers_port(tmp_path, server_runs_first, taken):

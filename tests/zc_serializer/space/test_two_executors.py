@@ -56,7 +56,7 @@ def test_executors_on_one_host_share_files(tmp_path):
         reader.prefetch(table, [extent])
         fd, _ = reader.open(table, extent)
         assert os.fstat(fd).st_ino == owner.files()[0].stat().st_ino
-        assert reader.fetched_bytes == 0 and not other.writer(2).reason
+        assert reader.fetched_bytes == 0 and not other.writer(2).route.reason
         with pytest.raises(ChunkLost, match="its checksum is wrong"):
             reader.lost(table, "its checksum is wrong")
         assert not index.exists()
@@ -200,7 +200,7 @@ def test_metadata_server_gone_between_the_stages(pair):
     table, (extent,), _ = owner.run_map(1, b"kept")
     owner.space._server.kill()
     assert get(other.reader(), table, extent) == b"kept"
-    eventually(lambda: owner.writer(2).reason == route.NO_SERVER)
+    eventually(lambda: owner.writer(2).route.reason == route.NO_SERVER)
 
 
 def test_chunk_deleted_between_the_stages(pair):
@@ -232,14 +232,14 @@ def test_an_agent_that_cannot_start_again_costs_only_its_maps(tmp_path, monkeypa
         (tmp_path / "grpc.py").write_text("raise ImportError")
         owner.agent().kill()
         eventually(lambda: not index.exists())
-        assert without_chunks.exists() and owner.writer(3).reason == route.NO_AGENT
+        assert without_chunks.exists() and owner.writer(3).route.reason == route.NO_AGENT
 
 
 @pytest.mark.slow(in_ci=True)
 def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
     owner, other = pair
     _, _, index = owner.run_map(1, b"x")
-    eventually(lambda: other.writer(2).blobs)
+    eventually(lambda: other.writer(2).route.blobs)
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         warnings.catch_warnings(record=True) as w,
@@ -250,7 +250,9 @@ def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
         server = rpc.Client(owner.config.server, owner.config.secret, rpc.METADATA)
         beat = {"member": 7, "host": "127.0.0.1", "port": port, "process": 1}
         eventually(lambda: server.call("register", 5, **beat)["blocked"])
-        eventually(lambda: not (writer := other.writer(2)).blobs and writer.reason == BLOCKED)
+        eventually(
+            lambda: not (writer := other.writer(2)).route.blobs and writer.route.reason == BLOCKED
+        )
         eventually(lambda: server.call("register", 5, **beat) and w)
         with other.inside():
             report = diagnose(other.space.plan)
@@ -258,25 +260,25 @@ def test_a_blocked_port_is_found_and_word_of_a_loss_still_gets_through(pair):
         assert len(w) == 1 and f"port {port}" in str(w[0].message)
         assert server.call("release", 5, member=7, lost=[owner.dirs.member, 1])
         eventually(lambda: not index.exists())
-    eventually(lambda: other.writer(2).blobs)  # a dead member blocks nothing
+    eventually(lambda: other.writer(2).route.blobs)  # a dead member blocks nothing
 
 
 def test_an_executor_that_joins_from_another_host_ends_images_before_it_is_probed(tmp_path):
     with rig(tmp_path, CLUSTER, 1, ["a"]) as (_, executor):
-        eventually(lambda: not executor.writer(1).reason)
+        eventually(lambda: not executor.writer(1).route.reason)
         server = rpc.Client(executor.config.server, executor.config.secret, rpc.METADATA)
         with socket.create_server(("127.0.0.1", 0)) as silent:
             port = silent.getsockname()[1]
             server.call("register", 5, member=7, host="localhost", port=port, process=1)
             eventually(lambda: route.View(*executor.ask("view")).members == 2)
-            assert not executor.writer(2).blobs
+            assert not executor.writer(2).route.blobs
 
 
 def test_an_agent_without_a_port_writes_no_chunk(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = {"spark.zc.port": str(taken.getsockname()[1]), "spark.port.maxRetries": "0"}
         with rig(tmp_path, {**CLUSTER, **ports}, 1, ["a"]) as (_, executor):
-            assert executor.writer(1).reason == route.NO_PORT
+            assert executor.writer(1).route.reason == route.NO_PORT
 
 
 @pytest.mark.slow(in_ci=True)

@@ -10,6 +10,7 @@ from zc_serializer.space import chunk_file, launch, route
 from zc_serializer.space.channel import Request, Unavailable
 from zc_serializer.space.executor_dirs import ExecutorDirs
 from zc_serializer.space.plan import Plan
+from zc_serializer.space.route import Route
 from zc_serializer.space.table import Chunk, Extent, Owner, Table, page_up
 from zc_serializer.space.worker import agent_start, unleased
 
@@ -37,7 +38,8 @@ class ChunkWriter:
         self._next_asking = 0.0
 
     @cached_property
-    def _route(self) -> route.Route:
+    def route(self) -> Route:
+        """Decided at the first use. Only `went_inline` changes it."""
         if decided := route.settled(self._plan):
             return decided
         try:
@@ -52,7 +54,7 @@ class ChunkWriter:
         except Unavailable as error:
             return route.inline(error.reason)
 
-    def _chosen(self, request: Request) -> route.Route:
+    def _chosen(self, request: Request) -> Route:
         view, _ = request.answer(_AGENT_SECONDS)
         return route.choose(self._plan, route.View.unpack(view), self._reducers)
 
@@ -69,34 +71,14 @@ class ChunkWriter:
         try:
             if not launch.is_running(self._dirs):
                 agent_start.ask(self._plan, self._dirs)
-                self._route = route.inline(route.STARTING)
+                self.route = route.inline(route.STARTING)
             elif not self._view:
                 self._view = Request(self._dirs, "view")
             elif self._view.is_answered():
                 request, self._view = self._view, None
-                self._route = self._chosen(request)
+                self.route = self._chosen(request)
         except Unavailable as error:
-            self._route = route.inline(error.reason)
-
-    @property
-    def blobs(self) -> bool:
-        """Whether large values go into chunks."""
-        return self._route.blobs
-
-    @property
-    def reason(self) -> str:
-        """Why segments go inline."""
-        return self._route.reason
-
-    @property
-    def images(self) -> bool:
-        """Whether every segment must be an image."""
-        return self._route.images
-
-    @property
-    def ratio(self) -> float:
-        """By which a large value must shrink to be compressed; 0 if none is."""
-        return self._route.ratio
+            self.route = route.inline(error.reason)
 
     def address(self, size: int) -> int:
         """Where the next segment is laid out for. A clash only costs its reader a pointer shift."""
