@@ -21,13 +21,13 @@ portable_hash: Any = getattr(_rdd, "portable_hash", None)
 fail_on_stopiteration: Any = getattr(_rdd, "fail_on_stopiteration", None)
 
 NEEDS = {
-    "context:SparkContext._do_init": "_jvm _jsc _pickled_broadcast_vars _unbatched_serializer",
     "rdd:Partitioner": "",
     "rdd:portable_hash": "",
     "rdd:RDD.__init__": "_jrdd _jrdd_deserializer partitioner",
     "rdd:RDD._defaultReducePartitions": "",
     "rdd:RDD._is_barrier": "",
     "rdd:PipelinedRDD.__init__": "func _prev_jrdd _prev_jrdd_deserializer _bypass_serializer",
+    "rdd:_prepare_for_python_RDD": "_jvm _jsc _pickled_broadcast_vars",
     "rdd:SCCallSiteSync.__enter__": "_call_site",
 }
 """What every feature for RDDs needs."""

@@ -28,12 +28,7 @@ _lock = threading.Lock()
 
 
 def _check() -> None:
-    rdds.require_parameters(
-        {
-            "rdd:RDD.partitionBy": "self numPartitions partitionFunc",
-            "context:SparkContext.stop": "self",
-        }
-    )
+    rdds.require_parameters({"rdd:RDD.partitionBy": "self numPartitions partitionFunc"})
     try:
         _dependencies_field()
     except Py4JError:
@@ -45,7 +40,7 @@ SHUFFLES = Feature(
     "the serializer stays off",
     {
         **rdds.NEEDS,
-        "rdd:RDD.partitionBy": "PairwiseRDD asJavaPairRDD PythonPartitioner valueOfPair",
+        "rdd:RDD.partitionBy": "_unbatched_serializer PairwiseRDD PythonPartitioner valueOfPair",
         "rdd:PipelinedRDD._jrdd": "_jrdd_val",
     },
     check=_check,

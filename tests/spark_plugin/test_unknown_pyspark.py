@@ -54,7 +54,6 @@ def test_each_private_name_is_among_the_needs_of_its_module(module):
     ("feature", "name"),
     [
         (shuffled.SHUFFLES, "rdd:RDD.partitionBy"),
-        (shuffled.SHUFFLES, "context:SparkContext.stop"),
         (caches.CACHES, "rdd:RDD._reserialize"),
         (caches.CACHES, "context:SparkContext.union"),
         (broadcasts.BROADCASTS, "context:SparkContext.broadcast"),

@@ -125,9 +125,9 @@ def _install() -> bool:
     return is_on
 
 
-def _stop(stock: Any, sc: Any) -> None:
+def _stop(stock: Any, sc: Any, *args: Any, **kwargs: Any) -> None:
     try:
-        stock(sc)
+        stock(sc, *args, **kwargs)
     finally:
         if application := applications.get(sc):
             application.space.stop()
