@@ -24,9 +24,9 @@ _TRIES = 3
 class Unavailable(Exception):
     """The exchange space cannot do this now. What it already holds is unharmed."""
 
-    @property
-    def reason(self) -> str:
-        return self.args[0] if self.args and isinstance(self.args[0], str) else str(self)
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class Request:

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from zc_serializer.space.executor_dirs import SOCKET, ExecutorDirs
 from zc_serializer.space.plan import VARIABLE, AgentConfig
@@ -81,11 +81,9 @@ def is_running(dirs: ExecutorDirs) -> bool:
     return True
 
 
-@contextmanager
-def holding_off(dirs: ExecutorDirs) -> Iterator[None]:
+def holding_off(dirs: ExecutorDirs) -> AbstractContextManager[int]:
     """No supervisor starts within this. Raises BlockingIOError if there is one."""
-    with _locked(dirs, fcntl.LOCK_SH):
-        yield
+    return _locked(dirs, fcntl.LOCK_SH)
 
 
 @contextmanager

@@ -88,10 +88,8 @@ class Agent:
                 reply, fd = (fallback.pack(error.reason), None), -1
             except Exception as error:
                 traceback.print_exc()
-                reply, fd = (
-                    (fallback.pack(f"The agent failed with {type(error).__name__}."), None),
-                    -1,
-                )
+                reason = f"The agent failed with {type(error).__name__}."
+                reply, fd = (fallback.pack(reason), None), -1
             if fd < 0:
                 connection.send(json.dumps(reply).encode())
                 return

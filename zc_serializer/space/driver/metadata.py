@@ -157,8 +157,7 @@ class Metadata:
                 if mapping := self._mapping(number, generation):
                     mapping.copies |= bit
                 holders.append(mapping.copies.bit_count() if mapping else 0)
-            known = owner is not None and owner in self._members
-            return {"holders": holders, "owner": known and self._address(owner or 0)}
+            return {"holders": holders, "owner": owner in self._members and self._address(owner)}
 
     def release(
         self,

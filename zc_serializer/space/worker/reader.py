@@ -31,7 +31,7 @@ class ChunkReader:
 
     def __init__(self, plan: Plan, on_loss: Callable[[ChunkLost], None] = lambda _: None) -> None:
         self._plan, self._on_loss = plan, on_loss
-        self._dirs = ExecutorDirs(plan)
+        self._dirs, self._seconds = ExecutorDirs(plan), answer_seconds(plan.patience)
         self._directories = {self._dirs.member: self._dirs.chunk_dirs}
         self._files: dict[Chunk, int] = {}
         self._prefetcher = Prefetcher(self._dirs, plan.patience)
@@ -101,10 +101,6 @@ class ChunkReader:
             fd = chunk_file.open_shared(directories, chunk)
         self._files[chunk] = fd
         return fd
-
-    @property
-    def _seconds(self) -> float:
-        return answer_seconds(self._plan.patience)
 
     def _give_up(self, table: Table, why: str) -> NoReturn:
         with suppress(OSError, Unavailable):
