@@ -11,6 +11,8 @@ import pandas as pd
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
+from benchmarks.answers import digest
+
 CORES = 2
 ROWS = 200_000
 GROUP_ROWS = 4
@@ -39,15 +41,10 @@ def _sales(spark: SparkSession, scale: float, rows_a_shop: int) -> DataFrame:
     return sales
 
 
-def _digest(results: DataFrame) -> tuple[Any, ...]:
-    hashes = F.xxhash64(*results.columns)
-    return tuple(results.agg(F.count("*"), F.bit_xor(hashes)).collect()[0])
-
-
 def _by_group(value: Callable[[], Column]) -> Job:
     def prepare(spark: SparkSession, scale: float) -> Callable[[], Any]:
         groups = _sales(spark, scale, GROUP_ROWS).groupBy("shop")
-        return lambda: _digest(groups.agg(value().alias("value")))
+        return lambda: digest(groups.agg(value().alias("value")))
 
     return prepare
 
@@ -56,7 +53,7 @@ def _over_window(value: Callable[[], Column]) -> Job:
     def prepare(spark: SparkSession, scale: float) -> Callable[[], Any]:
         sales = _sales(spark, scale, PARTITION_ROWS)
         window = Window.partitionBy("shop").orderBy("id").rowsBetween(1 - FRAME_ROWS, 0)
-        return lambda: _digest(sales.select("id", value().over(window).alias("value")))
+        return lambda: digest(sales.select("id", value().over(window).alias("value")))
 
     return prepare
 

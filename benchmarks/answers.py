@@ -1,10 +1,22 @@
-"""Compares answers that hold floats, whose last digits depend on the order of a sum."""
+"""How the benchmarks compare answers."""
 
 import math
 from typing import Any
 
 
+def digest(frame: Any) -> tuple[int, ...]:
+    """A DataFrame's count and the sum of its rows' hashes, computed in the engine."""
+    from pyspark.sql import functions as F
+
+    # Sail hashes no arrays.
+    columns = [
+        F.array_join(name, "|") if kind == "array<string>" else name for name, kind in frame.dtypes
+    ]
+    return tuple(frame.select(F.count("*"), F.sum(F.hash(*columns).cast("long"))).first())
+
+
 def check(got: Any, expected: Any, who: str) -> None:
+    """Floats may differ in their last digits, which depend on the order of a sum."""
     if not _close(got, expected):
         raise AssertionError(f"{who} gave {got!r:.300}, and should give {expected!r:.300}")
 

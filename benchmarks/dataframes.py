@@ -15,7 +15,7 @@ import pandas as pd
 from pyspark.sql import functions as F
 
 import spark_itask
-from benchmarks import cheap_udfs, embedding, group_cases, harness, queries
+from benchmarks import answers, cheap_udfs, embedding, group_cases, harness, queries
 from benchmarks.queries import SYSTEM_POOL, Row, Side, compared, digest, outcome, session
 from spark_itask import interruptible
 from spark_itask.application import OPERATORS
@@ -148,7 +148,7 @@ def huge_group(scale: float, repeats: int) -> list[Row]:
         with session(CAP) as spark:
             timing = harness.timed(partial(digest, partial(applied, function), spark), 1)
             in_sql = group(spark).selectExpr(*columns).toDF("id", "length")
-            if timing.result != digest(lambda _: in_sql, spark):  # noqa: B023
+            if timing.result != answers.digest(in_sql):
                 raise AssertionError(f"{name} does not give what SQL does")
             peak = spark_itask.stats(spark).peak_memory >> 20
         row = {"case": f"one group, {name}", "first_s": timing.seconds, "untuned_stock": stock}

@@ -10,10 +10,9 @@ from typing import Any
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
-from pyspark.sql import functions as F
 
 import spark_itask
-from benchmarks import harness
+from benchmarks import answers, harness
 
 BATCH = "spark.sql.execution.arrow.maxRecordsPerBatch"
 # While this is on, a scalar UDF gets the Parquet reader's batches, whatever BATCH says.
@@ -33,8 +32,7 @@ def session(conf: Mapping[str, str]) -> Iterator[Any]:
 
 
 def digest(query: Query, spark: Any) -> tuple[int, ...]:
-    frame = query(spark)
-    return tuple(frame.select(F.count("*"), F.sum(F.hash(*frame.columns))).first())
+    return answers.digest(query(spark))
 
 
 def outcome(job: harness.Job, conf: Mapping[str, str]) -> str:

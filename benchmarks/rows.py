@@ -28,6 +28,7 @@ from pyspark.sql import functions as F
 
 import zc_serializer
 from benchmarks import aggregate_udfs, harness
+from benchmarks.answers import digest
 from spark_itask.application import OPERATORS, ZC
 
 SCHEMA = "id long, name string, price double, day date, at timestamp, tags array<int>"
@@ -72,14 +73,6 @@ class Tables:
         path = str(self.directory / "input")
         self.spark.range(0, self.count, 1, 4).selectExpr(*COLUMNS).write.parquet(path)
         return path
-
-
-def digest(frame: Any) -> Any:
-    """Of all values, in the JVM. Sail hashes no arrays."""
-    columns = [
-        F.array_join(name, "|") if kind == "array<string>" else name for name, kind in frame.dtypes
-    ]
-    return tuple(frame.select(F.count("*"), F.sum(F.hash(*columns).cast("long"))).first())
 
 
 def applied(function: Any, returns: str, column: str, **options: Any) -> Job:
