@@ -1,6 +1,7 @@
 """How the benchmarks compare answers."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -13,6 +14,11 @@ def digest(frame: Any) -> tuple[int, ...]:
         F.array_join(name, "|") if kind == "array<string>" else name for name, kind in frame.dtypes
     ]
     return tuple(frame.select(F.count("*"), F.sum(F.hash(*columns).cast("long"))).first())
+
+
+def totals(rows: Iterable[Iterable[int]]) -> tuple[int, ...]:
+    """The sum of each column."""
+    return tuple(map(sum, zip(*rows, strict=True)))
 
 
 def check(got: Any, expected: Any, who: str) -> None:

@@ -7,7 +7,6 @@ experiment; "both" adds spark.itask.operators, which is timed as a whole.
 import math
 import random
 import statistics
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -120,9 +119,7 @@ APPLICATIONS = {
 
 def _once(sc: Any, side: str, name: str, scale: float) -> tuple[float, float, float, Any]:
     with nullcontext(Counter[str]()) if side == "both" else shuffle_clock(sc) as clock:
-        start = time.perf_counter()
-        result = APPLICATIONS[name](sc, scale)
-        seconds = time.perf_counter() - start
+        result, seconds = harness.clocked(lambda: APPLICATIONS[name](sc, scale))
     return seconds, clock["write"] / CORES, clock["read"] / CORES, result
 
 

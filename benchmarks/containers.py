@@ -8,7 +8,6 @@ import operator
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
 from functools import partial
 from math import ceil
 from typing import Any
@@ -105,7 +104,7 @@ def in_turn(jobs: Mapping[str, Job], conf: Mapping[str, str], scale: float, **ho
     found, waiting = {}, list(jobs)
     while waiting:
         with container(conf, **how) as (sc, monitor):
-            sc.range(2, numSlices=2).count()
+            harness.start_workers(sc)
             while waiting and not monitor.kills:
                 found[waiting[0]] = timed(jobs[waiting[0]], scale, sc, monitor)
                 waiting.pop(0)
@@ -136,9 +135,9 @@ def setting(scale: float, repeats: int) -> list[Row]:
     return [harness.noted(row)]
 
 
-def holding(sc: Any, scale: float, megabytes: int = 200) -> Any:
+def holding(sc: Any, scale: float) -> Any:
     def hold(_: Any) -> int:
-        held = b"x" * (megabytes * MB)
+        held = b"x" * (200 * MB)
         time.sleep(1)
         return len(held)
 
@@ -193,8 +192,7 @@ def peaks(scale: float, repeats: int) -> list[Row]:
 def watching(scale: float, repeats: int) -> list[Row]:
     """The same job in one application, with and without a limit for the watchdog to keep."""
     times: dict[str, list[float]] = {"8g": [], "": []}
-    with ExitStack() as exits:
-        sc = exits.enter_context(harness.application(BOTH))
+    with harness.application(BOTH) as sc:
         expected = many_keys(sc, scale)
         for turn in range(4 * repeats):
             for limit in sorted(times, reverse=bool(turn % 2)):

@@ -7,10 +7,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
+import psutil
 from pyspark import cloudpickle
 
 from spark_itask.application import application as _application
@@ -39,25 +42,44 @@ def start_workers(sc: Any) -> None:
     sc.range(2, numSlices=2).count()
 
 
-def _tiny_shuffle(sc: Any) -> None:
+def workers() -> list[psutil.Process]:
+    """The Python workers under this process, and their daemons."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] * ("pyspark.daemon" in child.cmdline())
+    return found
+
+
+def status_mb(field: str, process: int | str = "self") -> float:
+    """A size in a process's /proc status, such as RssAnon, the memory that is its own."""
+    return int(Path(f"/proc/{process}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def clocked(action: Callable[[], Any]) -> tuple[Any, float]:
+    """Its result and its seconds."""
+    start = time.perf_counter()
+    return action(), time.perf_counter() - start
+
+
+def tiny_shuffle(sc: Any) -> None:
     sc.parallelize([(i, i) for i in range(8)], 2).partitionBy(2).count()
 
 
 def measure(
     job: Job,
     conf: Mapping[str, str] | None = None,
-    master: str = "local[2]",
     repeats: int = 3,
     observe: Job = lambda sc: None,
     verify: Job | None = None,
-    warm_up: Job = _tiny_shuffle,
+    warm_up: Job = tiny_shuffle,
 ) -> Timing:
     """The median time of `job(sc)` in a new application whose workers `warm_up` has started.
 
     `verify(sc)` is not timed, and adds to the result. `observe(sc)` runs last, to fetch the
     counters that show which route the job took.
     """
-    with application(conf, master) as sc:
+    with application(conf) as sc:
         start = timed(partial(warm_up, sc), 1)
         timing = timed(partial(job, sc), repeats, partial(drop_shuffles, sc))
         result = (timing.result, verify(sc)) if verify else timing.result
@@ -68,7 +90,7 @@ def measure(
 def warm_the_jvm() -> None:
     """Or whichever side came first would load Spark's classes for all the others."""
     with application() as sc:
-        _tiny_shuffle(sc)
+        tiny_shuffle(sc)
 
 
 def first_runs(
@@ -85,7 +107,7 @@ def first_runs(
     for turn in range(applications):
         for name, (job, conf) in sides.items():
             check = verify if not turn and name != "floor" else lambda sc: None
-            runs[name].append(measure(job, conf, "local[2]", 1, observe, check, start_workers))
+            runs[name].append(measure(job, conf, 1, observe, check, start_workers))
             if runs[name][-1].result[0] != runs[name][0].result[0]:
                 raise AssertionError(f"two applications of the side {name} disagree")
     return {
@@ -102,10 +124,9 @@ def timed(job: Callable[[], Any], repeats: int, tidy: Callable[[], None] = lambd
     """The median time. `tidy` comes between runs that are long enough to leave much behind."""
     times = []
     for _ in range(repeats):
-        start = time.perf_counter()
-        result = job()
-        times.append(time.perf_counter() - start)
-        if times[-1] > 0.5 and len(times) < repeats:
+        result, seconds = clocked(job)
+        times.append(seconds)
+        if seconds > 0.5 and len(times) < repeats:
             tidy()
     return Timing(statistics.median(times), result, None)
 

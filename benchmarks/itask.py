@@ -21,7 +21,8 @@ from unittest import mock
 import psutil
 
 import spark_itask
-from benchmarks.harness import application, noted, show
+from benchmarks import answers, harness
+from benchmarks.harness import application, clocked, noted, show
 from benchmarks.programs import PROGRAMS, Program
 from spark_itask.cli.jvm import attempt
 
@@ -53,14 +54,9 @@ def _input(sc: Any, program: Program, n: int, parts: int = 1) -> Any:
     return sc.range(parts, numSlices=parts).flatMap(lambda part: records(n, part, parts))
 
 
-def _timed(rdd: Any) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = rdd.collect()
-    return time.perf_counter() - start, result
-
-
-def _run(sc: Any, program: Program, function: Any, n: int) -> tuple[float, Any]:
-    return _timed(_input(sc, program, n).mapPartitions(function).mapPartitions(digest(program)))
+def _run(sc: Any, program: Program, function: Any, n: int) -> tuple[Any, float]:
+    output = _input(sc, program, n).mapPartitions(function)
+    return clocked(output.mapPartitions(digest(program)).collect)
 
 
 def _application(capped: bool, master: str = "local[1]", **settings: str) -> Any:
@@ -76,8 +72,8 @@ def _warm(sc: Any) -> None:
     ).count()
 
 
-def largest_survived(program: Program, precision: float = 0.04) -> int:
-    """The most records that the plain function gets through under the cap, by bisection."""
+def largest_survived(program: Program) -> int:
+    """The most records that the plain function gets through under the cap, to within 4%."""
     with _application(capped=True) as sc:
 
         def survives(n: int) -> bool:
@@ -87,18 +83,13 @@ def largest_survived(program: Program, precision: float = 0.04) -> int:
         low, high = 1000, 800_000
         while survives(high):
             low, high = high, 2 * high
-        while high - low > precision * high:
+        while high - low > 0.04 * high:
             middle = (low + high) // 2
             low, high = (middle, high) if survives(middle) else (low, middle)
     return low
 
 
-def _agree(expected: Any, got: Any) -> None:
-    if expected != got:
-        raise AssertionError(f"stock gave {expected}, and this gave {got}")
-
-
-def _stock(program: Program, n: int) -> tuple[float, Any]:
+def _stock(program: Program, n: int) -> tuple[Any, float]:
     with _application(capped=False) as sc:
         sc.range(1, numSlices=1).count()
         return _run(sc, program, program.function, n)
@@ -107,7 +98,7 @@ def _stock(program: Program, n: int) -> tuple[float, Any]:
 def _capped(program: Program, n: int) -> tuple[Row, Any]:
     with _application(capped=True) as sc:
         _warm(sc)
-        seconds, result = _run(sc, program, program.decorated, n)
+        result, seconds = _run(sc, program, program.decorated, n)
         seen = spark_itask.stats(sc)
     row = {
         "records": n,
@@ -121,9 +112,9 @@ def _capped(program: Program, n: int) -> tuple[Row, Any]:
 
 def survival(program: Program, n: int) -> Row:
     """Decorated under the cap, against stock with no cap."""
-    stock_seconds, expected = _stock(program, n)
+    expected, stock_seconds = _stock(program, n)
     row, result = _capped(program, n)
-    _agree(expected, result)
+    answers.check(result, expected, "the decorated function")
     return {**row, "stock seconds": stock_seconds, "ratio": row["seconds"] / stock_seconds}
 
 
@@ -137,7 +128,7 @@ def by_hand(program: Program, n: int, survived: int) -> Row:
             job = rdd.mapPartitions(digest(program, by_hand=True))
             seconds, digests, failure = attempt(sc, job.collect, 30 + 12 * row["seconds"])
             if not failure:
-                _agree(expected[:2], tuple(map(sum, zip(*digests, strict=True)))[:2])
+                answers.check(answers.totals(digests)[:2], expected[:2], "stock, tuned by hand")
                 tuned = {"partitions": parts, "by hand seconds": seconds}
                 return {**row, **tuned, "ratio": row["seconds"] / seconds}
     return {**row, "partitions": f"fails with up to {parts}"}
@@ -156,20 +147,20 @@ def growth(name: str, n: int) -> Row:
     with seeded, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
         expected = other.submit(_plain_digest, name, n)
         row, result = _capped(PROGRAMS[name], n)
-        _agree(expected.result(), result)
+        answers.check(result, expected.result(), "the decorated function")
     return row
 
 
-def _alternating(plain: Callable[[], Any], decorated: Callable[[], Any], repeats: int) -> Row:
+def _alternating(plain: Callable[[], Any], decorated: Callable[[], Any]) -> Row:
     """The median times of two jobs, run in turns so that a busy moment strikes both."""
-    pairs = [(plain(), decorated()) for _ in range(repeats)]
-    for (_, expected), (_, result) in pairs:
-        _agree(expected, result)
-    stock, own = (statistics.median(run[0] for run in runs) for runs in zip(*pairs, strict=True))
+    pairs = [(plain(), decorated()) for _ in range(5)]
+    for (expected, _), (result, _) in pairs:
+        answers.check(result, expected, "the decorated function")
+    stock, own = (statistics.median(run[1] for run in runs) for runs in zip(*pairs, strict=True))
     return {"seconds": own, "stock seconds": stock, "ratio": own / stock}
 
 
-def spare(program: Program, n: int, repeats: int = 5) -> Row:
+def spare(program: Program, n: int) -> Row:
     """Decorated over plain, with no cap."""
     with _application(capped=False) as sc:
         _warm(sc)
@@ -177,10 +168,10 @@ def spare(program: Program, n: int, repeats: int = 5) -> Row:
             partial(_run, sc, program, function, n)
             for function in (program.function, program.decorated)
         )
-        return {"records": n, **_alternating(plain, decorated, repeats)}
+        return {"records": n, **_alternating(plain, decorated)}
 
 
-def streaming(n: int, repeats: int = 5) -> Row:
+def streaming(n: int) -> Row:
     """Decorated over plain, for a function that holds nothing and does next to nothing."""
 
     def add_one(numbers: Iterable[int]) -> Iterator[int]:
@@ -190,15 +181,12 @@ def streaming(n: int, repeats: int = 5) -> Row:
     with _application(capped=False) as sc:
         _warm(sc)
 
-        def job(function: Any) -> tuple[float, Any]:
+        def job(function: Any) -> tuple[Any, float]:
             numbers = sc.range(n, numSlices=1).mapPartitions(function)
-            return _timed(numbers.mapPartitions(lambda numbers: [sum(numbers)]))
+            return clocked(numbers.mapPartitions(lambda numbers: [sum(numbers)]).collect)
 
         decorated = spark_itask.interruptible(add_one)
-        return {
-            "records": n,
-            **_alternating(partial(job, add_one), partial(job, decorated), repeats),
-        }
+        return {"records": n, **_alternating(partial(job, add_one), partial(job, decorated))}
 
 
 @contextmanager
@@ -208,10 +196,7 @@ def workers_peak() -> Iterator[list[int]]:
 
     def sample() -> None:
         while not done.is_set():
-            workers = []
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    workers += [child] * ("pyspark.daemon" in child.cmdline())
+            workers = harness.workers()
             for _ in range(25):
                 with suppress(psutil.Error):
                     peak[0] = max(peak[0], sum(worker.memory_info().rss for worker in workers))
@@ -232,12 +217,13 @@ def budget(program: Program, n: int) -> Row:
     def job(function: Any, **settings: str) -> tuple[float, Any, float, Any]:
         with _application(False, "local[4]", **settings) as sc, workers_peak() as peak:
             rdd = sc.range(4, numSlices=4).flatMap(lambda _: program.records(n))
-            seconds, result = _timed(rdd.mapPartitions(function).mapPartitions(digest(program)))
+            digests = rdd.mapPartitions(function).mapPartitions(digest(program))
+            result, seconds = clocked(digests.collect)
             return seconds, result, peak[0] / 2**20, spark_itask.stats(sc)
 
     stock_seconds, expected, stock_peak, _ = job(program.function)
     seconds, result, peak, seen = job(program.decorated, **{"spark.itask.memory": "500m"})
-    _agree(expected, result)
+    answers.check(result, expected, "the decorated function")
     return {
         "records": n,
         "seconds": seconds,

@@ -16,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 import spark_itask
-from benchmarks import harness, paper_data
+from benchmarks import answers, harness, paper_data
 from benchmarks.harness import application
 from benchmarks.itask import digest, workers_peak
 from benchmarks.paper_data import Staged
@@ -42,7 +42,7 @@ def _measure(sc: Any, program: Program, rdd: Any, patience: float) -> tuple[Outc
     """The outcome's result is the count of the output, and a hash that ignores its order."""
     digests = rdd.mapPartitions(digest(program, by_hand=True))
     with workers_peak() as peak:
-        outcome = attempt(sc, lambda: [*map(sum, zip(*digests.collect(), strict=True))], patience)
+        outcome = attempt(sc, lambda: answers.totals(digests.collect()), patience)
     return outcome, {"seconds": outcome.seconds, "peak MB": peak[0] / 2**20}
 
 

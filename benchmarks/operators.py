@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import spark_itask
 from benchmarks import breakdown as parts
 from benchmarks import harness
+from benchmarks.answers import totals
 from spark_itask.application import OPERATORS, ZC
 
 MAPS = REDUCERS = 4
@@ -103,10 +104,6 @@ def summary(measure: Callable[[Any], int], records: Iterable[Any]) -> Iterator[t
         count += 1
         total += measure(value)
     yield count, total
-
-
-def totals(summaries: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
-    return tuple(map(sum, zip(*summaries, strict=True)))
 
 
 def source(case: Case, scale: float, side: int, sc: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pyspark.sql import Observation, SparkSession, functions
 
-from benchmarks import harness, operators
+from benchmarks import answers, harness, operators
 from benchmarks.operators import MAPS, PRIME, REDUCERS, STEP
 from spark_itask.application import OPERATORS, ZC
 
@@ -54,7 +54,7 @@ def order(scale: float, sc: Any) -> tuple[int, ...]:
 
 
 def in_rdds(name: str, scale: float, sc: Any) -> tuple[int, ...]:
-    return operators.totals(operators.job(name, scale, sc))
+    return answers.totals(operators.job(name, scale, sc))
 
 
 def in_bags(name: str, scale: float) -> tuple[int, ...]:
@@ -77,14 +77,16 @@ def in_bags(name: str, scale: float) -> tuple[int, ...]:
         joined = first.join(second.repartition(npartitions=1), key)
         result = joined.map(lambda both: (both[0][0], (both[0][1], both[1][1])))
     summaries = result.map_partitions(lambda part: list(operators.summary(case.measure, part)))
-    return operators.totals(summaries.compute())
+    return answers.totals(summaries.compute())
 
 
 def time_on_dask(job: Callable[[], Any], repeats: int) -> harness.Timing:
     from distributed import Client
 
     with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as c:
-        c.run(operators.totals, [])  # the workers import this package before the clock starts
+        c.run(
+            operators.sizes, operators.CASES["tiny"], 1
+        )  # the workers import this package before the clock starts
         return harness.timed(job, repeats)
 
 

@@ -14,8 +14,8 @@ from py4j.protocol import Py4JJavaError
 
 import spark_itask
 from benchmarks import harness
+from benchmarks.answers import totals
 from benchmarks.harness import application
-from benchmarks.operators import totals
 from spark_itask.application import OPERATORS, ZC
 
 CAP = {"spark.executor.pyspark.memory": "200m"}
@@ -176,17 +176,12 @@ def attempt(case: Case, scale: float, setup: str) -> dict[str, Any]:
         return row
 
 
-def run(
-    scale: float = 1.0,
-    only: Iterable[str] = CASES,
-    repeats: int = 1,
-    setups: Iterable[str] = SETUPS,
-) -> list[dict[str, Any]]:
+def run(scale: float = 1.0, only: Iterable[str] = CASES, repeats: int = 1) -> list[dict[str, Any]]:
     """Each job runs once for each setup, whatever `repeats` is."""
     table = []
     for name in only:
         row: dict[str, Any] = {"case": name}
-        for setup in setups:
+        for setup in SETUPS:
             row |= attempt(CASES[name], scale, setup)
         table.append(harness.noted(row))
     return table

@@ -16,7 +16,7 @@ import xxhash
 
 import zc_serializer
 from benchmarks import answers
-from benchmarks.harness import application, main, noted
+from benchmarks.harness import application, clocked, main, noted, status_mb, tiny_shuffle
 from benchmarks.shuffle import pairs, rows
 from spark_itask.application import ZC
 
@@ -25,11 +25,6 @@ Case = Callable[[Any, float], tuple[Any, Figures]]
 _PARTITIONS = 4
 _MB = 1 << 20
 _CONF = {"spark.driver.memory": "3g"}
-
-
-def _seconds(action: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return action(), time.perf_counter() - start
 
 
 def _arrays(numbers: Iterable[int]) -> Iterator[Any]:
@@ -55,8 +50,8 @@ def _cache(shape: Any, count: int, sc: Any, scale: float) -> tuple[Any, Figures]
     from pyspark.serializers import NoOpSerializer
 
     rdd = sc.range(int(count * scale), numSlices=_PARTITIONS).mapPartitions(shape)
-    records, fill = _seconds(lambda: rdd.cache().count())
-    passes = [_seconds(rdd.count)[1] for _ in range(3)]
+    records, fill = clocked(lambda: rdd.cache().count())
+    passes = [clocked(rdd.count)[1] for _ in range(3)]
     (stored,) = sc._jsc.sc().getRDDStorageInfo()
     figures = {
         "first pass, s": passes[0],
@@ -65,13 +60,8 @@ def _cache(shape: Any, count: int, sc: Any, scale: float) -> tuple[Any, Figures]
         "size, MB": (stored.memSize() + stored.diskSize()) / _MB,
     }
     if not zc_serializer.stats(sc).cached_records:
-        figures["floor"] = _seconds(RDD(rdd._jrdd, sc, NoOpSerializer()).count)[1]
+        figures["floor"] = clocked(RDD(rdd._jrdd, sc, NoOpSerializer()).count)[1]
     return (records, rdd.mapPartitions(_digest).collect()), figures
-
-
-def _private_mb() -> float:
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("RssAnon")) / 1024
 
 
 def _broadcast(make: Any, use: Any, sc: Any, scale: float) -> tuple[Any, Figures]:
@@ -83,15 +73,15 @@ def _broadcast(make: Any, use: Any, sc: Any, scale: float) -> tuple[Any, Figures
         time.sleep(0.5)  # so that the other task gets the other worker
 
     sc.parallelize(range(2), 2).foreach(import_libraries)
-    shared, write = _seconds(partial(sc.broadcast, value))
+    shared, write = clocked(partial(sc.broadcast, value))
 
     def load(_: int) -> tuple[Any, float, float]:
-        before = _private_mb()
-        loaded, seconds = _seconds(lambda: shared.value)
+        before = status_mb("RssAnon")
+        loaded, seconds = clocked(lambda: shared.value)
         answer = use(loaded)
-        return answer, seconds, _private_mb() - before
+        return answer, seconds, status_mb("RssAnon") - before
 
-    job, seconds = _seconds(sc.parallelize(range(2), 2).map(load).collect)
+    job, seconds = clocked(sc.parallelize(range(2), 2).map(load).collect)
     results, loads, memory = zip(*job, strict=True)
     figures = {
         "first use, s": max(loads),
@@ -168,7 +158,7 @@ def _k_means(sc: Any, scale: float) -> Any:
 
 
 def _whole(job: Any, sc: Any, scale: float) -> tuple[Any, Figures]:
-    result, seconds = _seconds(partial(job, sc, scale))
+    result, seconds = clocked(partial(job, sc, scale))
     return result, {"whole job, s": seconds}
 
 
@@ -186,7 +176,7 @@ CASES: dict[str, Case] = {
 
 def _measure(case: Case, scale: float, plugin: bool) -> tuple[Any, Figures]:
     with application({**_CONF, **(ZC if plugin else {})}) as sc:
-        sc.parallelize([(i, i) for i in range(8)], 2).partitionBy(2).count()
+        tiny_shuffle(sc)
         outcome = case(sc, scale)
         stats = zc_serializer.stats(sc)
         if plugin and not (stats.cache_segments_read or stats.broadcast_loads):

@@ -14,7 +14,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -22,7 +21,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import psutil
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
@@ -199,7 +197,7 @@ FLOORS: dict[str, Job] = {
 }
 ON_SAIL = [name for name in JOBS if name.startswith("udf-")] + ["collect", "aggregate"]
 SAIL = "SPARK_ITASK_SAIL"
-"""Names a Python that of its own that has psutil, pysail and pyspark-client."""
+"""Names another Python, which has psutil, pysail and pyspark-client."""
 
 
 def comparable(result: Any) -> Any:
@@ -217,21 +215,17 @@ def comparable(result: Any) -> Any:
 def worker_mb() -> int:
     """The most that one of the present workers has held."""
     peaks = [0]
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error, OSError, IndexError):
-            if "pyspark.daemon" in process.cmdline():
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                peaks.append(int(status.split("VmHWM:")[1].split()[0]) >> 10)
+    for worker in harness.workers():
+        with suppress(OSError, IndexError):
+            peaks.append(int(harness.status_mb("VmHWM", worker.pid)))
     return max(peaks)
 
 
 def timings(tables: Tables, jobs: dict[str, Job]) -> dict[str, tuple[float, Any, int]]:
     found = {}
     for name, job in jobs.items():
-        timed = job(tables)
-        start = time.perf_counter()
-        result = timed()
-        found[name] = time.perf_counter() - start, comparable(result), worker_mb()
+        result, seconds = harness.clocked(job(tables))
+        found[name] = seconds, comparable(result), worker_mb()
         del result
     return found
 
@@ -244,7 +238,8 @@ def on_spark(side: str, scale: float, names: list[str], directory: Path) -> Any:
     with harness.application(conf) as sc:
         tables = Tables(SparkSession(sc), scale, directory)
         tiny = Tables(tables.spark, 0, directory)  # starts the workers, which import pyarrow
-        passed("string", "name")(tiny)(), sc.range(2, numSlices=2).count()
+        passed("string", "name")(tiny)()
+        harness.start_workers(sc)
         jobs, before = FLOORS if side == "floor" else JOBS, zc_serializer.stats(sc).converted_rows
         found = timings(tables, {name: jobs[name] for name in names})
         converted = zc_serializer.stats(sc).converted_rows - before  # with a row for each digest

@@ -9,12 +9,12 @@ import importlib.util
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import harness
+from benchmarks.harness import status_mb
 from spark_itask.application import ZC
 
 MB = 1 << 20
@@ -45,15 +45,11 @@ CASES = {
 }
 
 
-def own_memory() -> int:
-    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) << 10
-
-
-def in_each_worker(sc: Any, function: Callable[[], Any]) -> list[tuple[Any, int]]:
-    def task(_: int) -> tuple[Any, int]:
+def in_each_worker(sc: Any, function: Callable[[], Any]) -> list[tuple[Any, float]]:
+    def task(_: int) -> tuple[Any, float]:
         result = function()
         time.sleep(0.2)  # so that the other task takes the other worker
-        return result, own_memory()
+        return result, status_mb("RssAnon")
 
     return list(sc.range(2, numSlices=2).map(task).collect())
 
@@ -68,7 +64,7 @@ def measure(conf: dict[str, str], name: str, scale: float, repeats: int) -> tupl
         shared = sc.broadcast(model) if is_broadcast else None
         function = (lambda: use(shared.value)) if shared else partial(use, model)
         found = [own for _ in range(repeats) for own in in_each_worker(sc, function)]
-    return [result for result, _ in found], (max(held for _, held in found) - idle) / MB
+    return [result for result, _ in found], max(held for _, held in found) - idle
 
 
 def run(scale: float, repeats: int) -> list[dict[str, Any]]:

@@ -17,9 +17,8 @@ from spark_itask.application import ZC
 MB = 1 << 20
 
 
-def _footprint(sc: Any, directory: str) -> dict[str, Any]:
-    jvm = psutil.Process(sc._gateway.proc.pid)
-    workers = [p for p in jvm.children(recursive=True) if "pyspark.daemon" in p.cmdline()]
+def _footprint(directory: str) -> dict[str, Any]:
+    workers = harness.workers()
     files = [path for path in Path(directory).rglob("*") if path.suffix in (".chunk", ".spare")]
     return {
         "processes": len(workers),
@@ -46,7 +45,7 @@ def soak(scale: float) -> list[dict[str, Any]]:
                 gc.collect()
                 sc._jvm.System.gc()
             if done % max(shuffles // 5, 1) == 0:
-                rows.append({"case": "soak", "shuffles": done, **_footprint(sc, directory)})
+                rows.append({"case": "soak", "shuffles": done, **_footprint(directory)})
         assert zc_serializer.stats(sc).inline_records == 0
     return rows
 
