@@ -33,15 +33,16 @@ CLOSURES = Feature(
 
 
 def on_command(dumps: Callable[[Any, Any], bytes | None]) -> None:
-    """`dumps(sc, command)` gives what tasks get for a stage's or a UDF's functions.
+    """Has `dumps(sc, command)` pickle the functions of each stage and UDF.
 
-    None leaves that to PySpark.
+    If it returns None, PySpark pickles them.
     """
 
     def prepare(stock: Any, sc: Any, command: Any) -> Any:
         if (pickled := dumps(sc, command)) is None:
             return stock(sc, command)
-        return pickled, *stock(sc, None)[1:]  # the rest has the broadcasts that were pickled
+        # Stock still supplies the environment, and the broadcasts that `dumps` has registered.
+        return pickled, *stock(sc, None)[1:]
 
     wraps: dict[str, Wrap] = {f"rdd:{_PREPARE}": around(prepare)}
     if version().startswith("3."):
@@ -55,7 +56,7 @@ def closure_threshold(sc: Any) -> int:
 
 
 def kept_open(broadcast: Any) -> BinaryIO:
-    """In a worker: its file, which the JVM may unlink while the worker still has the broadcast."""
+    """In a worker, the broadcast's file. It stays open, since the JVM may delete it too early."""
     if "_zc_file" not in vars(broadcast):
         broadcast._zc_file = open(broadcast._path, "rb")  # noqa: SIM115
         weakref.finalize(broadcast, broadcast._zc_file.close)
@@ -64,9 +65,9 @@ def kept_open(broadcast: Any) -> BinaryIO:
 
 
 def create(sc: Any, value: Any, dump: Callable[[Any, Any, BinaryIO], None]) -> Any:
-    """`dump(broadcast, value, file)` writes and closes the file, for this one call.
+    """A Broadcast whose file is written and closed by `dump(broadcast, value, file)`.
 
-    What users dump to files of their own stays a pickle.
+    Afterwards its public `dump` method is PySpark's again, and writes a pickle.
     """
     made = Broadcast.__new__(Broadcast)
     vars(made)["dump"] = functools.partial(dump, made)

@@ -45,15 +45,15 @@ CACHES = Feature(
 class Obstacle(enum.Enum):
     """Why an RDD must keep its serializer."""
 
-    DSTREAMS = enum.auto()  # which take an RDD's elements for pickles without asking
+    DSTREAMS = enum.auto()  # a DStream assumes that every RDD holds pickles
     FROM_THE_JVM = enum.auto()
     BUILT = enum.auto()
     CHECKPOINTED = enum.auto()
 
 
 Choose = Callable[[Any, Obstacle | None, Callable[[], bool]], Any]
-"""Takes an RDD that is being persisted, and a function that says if it was already. Gives its new
-serializer, or None."""
+"""Takes an RDD that is being persisted, its obstacle, and a function that says whether it is
+persisted already. Returns its new serializer, or None to keep the old one."""
 
 
 def install(frames: type, choose: Choose) -> None:
@@ -88,7 +88,7 @@ def _obstacle(rdd: Any) -> Obstacle | None:
 
 
 def _read_as(rdd: Any, deserializer: Any) -> Any:
-    """The same RDD of the JVM. A stage on this reads it, and never runs its function again."""
+    """Another Python handle on the JVM's RDD. PySpark cannot pipeline it, so children read it."""
     same: Any = RDD(rdd._jrdd, rdd.ctx, deserializer)
     same.partitioner = rdd.partitioner
     return same
@@ -140,7 +140,7 @@ class _Caches:
         return isinstance(rdd, RDD) and isinstance(rdd._jrdd_deserializer, self._frames)
 
     def _in_pickles(self, rdd: Any) -> Any:
-        """For a reader that, on stock, takes the elements of the JVM's RDD as they are."""
+        """Converts a cache's frames, for a reader that expects pickles in the JVM."""
         if not self._holds_frames(rdd):
             return rdd
         stage = _read_as(rdd, rdd._jrdd_deserializer).mapPartitions(iter, True)
@@ -148,7 +148,7 @@ class _Caches:
         return stage
 
     def _unite(self, stock: Callable[[Any], Any], rdds: Any) -> Any:
-        """Stock's union, with no stage to convert a cache, whose deserializer reads pickles too."""
+        """Stock's union without its converting stages. A cache's deserializer reads pickles too."""
         cached = list(filter(self._holds_frames, rdds)) if isinstance(rdds, (list, tuple)) else []
         if not cached:
             return stock(rdds)

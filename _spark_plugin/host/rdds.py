@@ -108,7 +108,11 @@ def partition_by(
 
 
 def build_extra_stage(stage: Any, serializer: Any) -> Any:
-    """One that stock would not build. The user's next stage still gets the broadcasts that wait."""
+    """Builds the JVM side of a stage that stock does not have.
+
+    Building a stage empties the context's list of pickled broadcasts. They are put back, for the
+    user's next stage.
+    """
     registry = stage.ctx._pickled_broadcast_vars
     waiting = list(registry)
     stage._jrdd_deserializer = serializer
@@ -119,7 +123,11 @@ def build_extra_stage(stage: Any, serializer: Any) -> Any:
 
 
 def union_concatenates(stages: list[Any]) -> bool:
-    """The JVM zips inputs that it knows to be partitioned alike, which Python may not know."""
+    """Whether `concatenate` gives the partitions that stock's union would.
+
+    Not with a barrier stage, or if two inputs have equal partitioners in the JVM, which may then
+    merge their partitions pairwise. The Python RDDs may not know of those partitioners.
+    """
     kept = [stage._prev_jrdd.partitioner() for stage in stages if stage.preservesPartitioning]
     return not (
         any(stage._is_barrier() for stage in stages)
@@ -130,7 +138,8 @@ def union_concatenates(stages: list[Any]) -> bool:
 def concatenate(stages: list[Any], unread: Any) -> Any:
     """The union of Python stages as one Python stage, so that no record crosses the JVM for it.
 
-    `unread` is a deserializer that yields one function, which reads with the one that it is given.
+    The inputs have different deserializers. So `unread` reads nothing itself: it yields a function
+    that takes the right deserializer for the partition, and returns the records.
     """
     sc, inputs = stages[0].ctx, [stage._prev_jrdd for stage in stages]
     starts = list(accumulate((jrdd.partitions().size() for jrdd in inputs), initial=0))

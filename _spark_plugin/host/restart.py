@@ -42,7 +42,7 @@ _unread = b""
 
 
 def prepare() -> None:
-    """Has this worker record the start of its later tasks."""
+    """From now on, keeps the bytes that start each task, for a restarted worker to read again."""
     if sys.platform == "linux" and sys.orig_argv[1:3] == ["-m", "pyspark.daemon"]:
         # Up to 4.1 the daemon imports the worker's main once, and later for each task.
         main = "daemon:worker_main" if hasattr(module("daemon"), "worker_main") else "worker:main"
@@ -86,14 +86,14 @@ def _broadcast_paths() -> dict[int, str | None]:
 
 
 def restart() -> None:
-    """For before the task's functions are read. Returns only if that cannot be done."""
+    """Call this before the task's functions are read. It returns only if it cannot restart."""
     if _stream is not None and all(_broadcast_paths().values()):
         with suppress(OSError):
-            _execute(_stream, b"".join(_received) + _stream.peek())  # all that its buffer has
+            _execute(_stream, b"".join(_received) + _stream.peek())  # and what is buffered
 
 
 def _wait_for_task(infile: Any) -> None:
-    """An idle worker drops all that it holds when the watchdog signals it."""
+    """Waits for the next task. Meanwhile the watchdog's signal restarts it, to free its memory."""
     before = signal.getsignal(signal.SIGURG)
     if before is not None:  # None is a native library's handler, which could not be put back
         signal.signal(signal.SIGURG, lambda *_: _execute(infile, b""))

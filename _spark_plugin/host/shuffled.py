@@ -18,7 +18,7 @@ from pyspark.serializers import AutoBatchedSerializer
 from _spark_plugin.host import rdds
 from _spark_plugin.host.features import Feature, Mismatch
 
-# These take no element out of the JVM's RDD, or only through a Python stage.
+# Methods that may see the handles: they read no element, or read them in a Python stage.
 _SAFE_WITH_HANDLES = (
     "mapPartitionsWithIndex barrier _is_barrier getNumPartitions __repr__ name toDebugString "
     "getStorageLevel isCheckpointed isLocallyCheckpointed getCheckpointFile getResourceProfile "
@@ -54,7 +54,7 @@ class ShuffledRDD(RDD[Any]):
         """`keyed(serializer)` writes a key before each of that serializer's elements."""
         sc = handles.ctx
         self._handles, self._keyed, self._jrdd_val = handles, keyed, None
-        # Like stock's, these batches promise no length, whatever batchSize the context has.
+        # As after stock's partitionBy, the batch size is unknown, whatever the context's batchSize.
         pickles = AutoBatchedSerializer(sc._unbatched_serializer)
         vars(self).update(vars(handles), _jrdd_deserializer=pickles)
 
@@ -95,17 +95,21 @@ def _dependencies_field() -> Any:
 
 
 def _replace_handles(handles: Any, serializer: Any) -> None:
-    """The JVM's RDD takes the values of its parent's pairs. This gives it another parent, with the
-    same partitions and the same shuffle behind it. Spark sends an RDD anew for each stage."""
+    """Makes the JVM's RDD hold records in place of handles, without replacing that RDD.
+
+    It is `pairs.values()` of the shuffle. It gets a new parent: a Python stage that reads the same
+    shuffle, and writes (key, records) pairs. Later stages see the change, since Spark serializes an
+    RDD again for each.
+    """
     sc, values = handles.ctx, handles._jrdd.rdd()
     jvm = sc._jvm
     pairs = values.dependencies().head().rdd().toJavaRDD()
     again = jvm.PythonRDD.valueOfPair(jvm.org.apache.spark.api.java.JavaPairRDD.fromJavaRDD(pairs))
     stage: Any = RDD(again, sc, handles._jrdd_deserializer).mapPartitions(iter, True)
     parent = jvm.PairwiseRDD(rdds.build_extra_stage(stage, serializer).rdd())
-    parent.partitions()  # also fixes the stage's dependencies, which an executor could not
-    # The parent reads the stage whatever its dependencies say. With the old parent's, the lineage
-    # is no deeper than stock's, and Spark's recursion over it overflows no sooner.
+    parent.partitions()  # computes its lazy dependencies, which only the driver can
+    # PairwiseRDD reads the stage through a field of its own, so it can list the old parent's
+    # dependencies. The lineage is then no deeper than stock's, and overflows the stack no sooner.
     field = _dependencies_field()
     field.set(parent, pairs.rdd().dependencies())
     field.set(values, jvm.PythonUtils.toSeq([jvm.org.apache.spark.OneToOneDependency(parent)]))

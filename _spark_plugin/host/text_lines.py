@@ -1,4 +1,4 @@
-"""Reads the lines of `textFile` in a worker with no Python call a line, where stock makes three.
+"""Reads the lines of `textFile` in a worker without the three Python calls a line of stock.
 
 It never reads ahead: `zip` and `wholeTextFiles` have two readers take turns on one stream.
 """

@@ -1,4 +1,4 @@
-"""Takes the waiting out of the gap between two tasks of a worker.
+"""Removes three delays between one task of a worker and the next.
 
 - The JVM sends a task in several writes, with Nagle's algorithm on. So the second waits until the
   worker acknowledges the first, which Linux puts off for 40 ms.
@@ -6,7 +6,8 @@
 - On PySpark 3.5, every task's `importlib.invalidate_caches()` reads the directory of pyspark.zip
   again, once for each package in it.
 
-The driver asks through the workers' environment, and the start-up hook answers in their daemon.
+The driver switches this on through the workers' environment, which the start-up hook reads in
+their daemon.
 """
 
 import os
@@ -71,7 +72,7 @@ def _without_waits(run_task: Callable[..., Any], connection: Any, *args: Any) ->
 
 
 def reread_only_changed_archives() -> None:
-    """An archive that is new, replaced or written to is still read again."""
+    """Has `invalidate_caches` read a zip file again only if it is new, replaced or modified."""
     if sys.version_info >= (3, 13):  # which reads an archive only when an import needs it
         return
     importers: Any = zipimport.zipimporter

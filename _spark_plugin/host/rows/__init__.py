@@ -6,6 +6,6 @@ dataframes    collect, toLocalIterator and df.rdd, with RowPickler.java in the J
 creating      createDataFrame and toDF
 pickled_udfs  the converters of a udf and a UDTF, in the worker
 arrow_udfs    the same where they are Arrow-optimized
-grouped       the steps of applyInPandas and applyInArrow in each version
-aggregated    those of aggregate and window UDFs
+grouped       how each version's worker runs applyInPandas and applyInArrow
+aggregated    the same for aggregate and window UDFs
 """

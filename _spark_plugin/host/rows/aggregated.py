@@ -1,4 +1,4 @@
-"""Each version of PySpark's steps for aggregate and window UDFs."""
+"""How the worker of each version of PySpark runs aggregate and window UDFs."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -29,7 +29,7 @@ class Udf(NamedTuple):
 
 
 class AggregateSteps:
-    """The steps of stock's command, to be taken one by one, as in `GroupedSteps`.
+    """Stock's command, split into its parts as in `GroupedSteps`.
 
     A column is a pandas Series or an Arrow array.
     """
@@ -57,12 +57,13 @@ class AggregateSteps:
         except (KeyError, AttributeError, ImportError, ValueError) as error:
             raise Mismatch(f"its aggregates differ: {error!r}") from None
         self.calls_all_first = in_one_loop and not self.is_window
-        """Whether a UDF's value becomes a column only after the later UDFs' calls."""
+        """Whether stock calls every UDF on a group before it converts any of their results."""
         self.repeats_by_argument = not in_one_loop
-        """Whether an unbounded window is as long as a call has left its first argument."""
+        """Over an unbounded window, stock repeats a result for each row. True if it counts those
+        rows in the first argument after the call, which may have changed its length."""
         self.keeps_last_frame = in_one_loop
-        """Whether it outlives a bounded window. Then pandas 3 copies a column that a later UDF
-        writes to, where it would have found it read-only."""
+        """Whether stock still holds a bounded window's last frame while later UDFs run. If so,
+        pandas 3 copies a column that one of them writes to. Otherwise that column is read-only."""
 
     def _read_loop(self, names: dict[str, Any]) -> None:
         self.udfs = []
@@ -165,7 +166,7 @@ class AggregateSteps:
         )
 
     def load_stream(self, stream: Any) -> Iterator[Iterator[Any]]:
-        """Each group's Arrow batches. Read one to its end first."""
+        """Each group's Arrow batches. Finish a group before taking the next."""
         import pyarrow as pa
 
         if grouped.streams_groups():

@@ -38,7 +38,7 @@ ToArrow = Callable[[list[Any]], Any]
 
 class Converters(Protocol):
     def from_arrow(self, types: list[Any], as_bytes: bool) -> Callable[[Any], Columns]:
-        """Takes a batch."""
+        """Returns a function from an Arrow batch to its columns, as lists of Python values."""
 
     def to_arrow(self, data_type: Any, arrow_type: Any, int_to_decimal: bool) -> ToArrow: ...
     def count(self, rows: int) -> None: ...
@@ -58,8 +58,11 @@ class _Loop(NamedTuple):
 
 
 def convert_with(step: Step, converters: Converters) -> None:
-    """For before the step is read."""
-    wraps = {"worker:read_single_udf": around(_noting), "worker:LocalDataToArrowConversion": _own}
+    """Call this before `step.read()`."""
+    wraps = {
+        "worker:read_single_udf": around(_noting),
+        "worker:LocalDataToArrowConversion": _with_tables,
+    }
     if not at_least(4, 1):
         converters.through_pandas()
     elif ARROW.install(wraps) and step.eval_type == EvalType.ARROW_BATCHED:
@@ -115,7 +118,7 @@ def _of_4_2(command: Command, read: list[Any], arguments: dict[str, Any]) -> _Lo
 
 
 def _of_4_1(command: Command) -> tuple[_Loop, Command]:
-    """Its serializer does the converting, so plain ones take its place."""
+    """In 4.1 the serializer converts the values, so it is swapped for one that passes batches."""
     serializers, stock = module("sql.pandas.serializers"), command.deserializer
     dump_arrays = serializers.ArrowStreamArrowUDFSerializer.dump_stream
 
@@ -160,7 +163,11 @@ def _over_batches(loop: _Loop, converters: Converters) -> Callable[[int, Any], I
 
 
 class _Tables:
-    """Makes a table of each call's rows, which stock starts from the schema each time."""
+    """Converts the rows of each call of a UDTF to an Arrow table.
+
+    Stock builds its converters again for every call. Here it converts the first call's rows, which
+    gives the Arrow schema, and after that only the rows that the C cannot.
+    """
 
     def __init__(self, converters: Converters) -> None:
         self._converters = converters
@@ -181,7 +188,9 @@ class _Tables:
         return table
 
 
-def _own(stock: Any) -> type:
+def _with_tables(stock: Any) -> type:
+    """The worker's LocalDataToArrowConversion, whose `convert` asks the step's `_Tables`."""
+
     def convert(*args: Any) -> Any:
         if isinstance(tables := _state(), _Tables):
             return tables.convert(stock.convert, *args)

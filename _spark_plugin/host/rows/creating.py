@@ -41,7 +41,7 @@ _current: ContextVar[Converters | None] = ContextVar("converters", default=None)
 
 
 def install(converters_of: Callable[[Any], Converters | None]) -> None:
-    """`converters_of` takes a SparkSession, and gives None for stock's way."""
+    """`converters_of` takes a SparkSession, and returns None to leave its rows to PySpark."""
 
     def create(stock: Any, session: Any, data: Any, schema: Any, *args: Any, **kwargs: Any) -> Any:
         token = _current.set(own := converters_of(session))
@@ -71,7 +71,7 @@ def install(converters_of: Callable[[Any], Converters | None]) -> None:
 
 
 def _converting(struct: Any) -> Any:
-    """For a StructType that the user does not hold yet."""
+    """Replaces this instance's `toInternal`, so it must not be a StructType that the user holds."""
     if (own := _current.get()) and "toInternal" not in vars(struct):
         struct.toInternal = own.to_internal(struct)
     return struct
@@ -83,7 +83,7 @@ def _verifier(stock: Any, data_type: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _to_tuple(stock: Any, struct: Any) -> Any:
-    """An inferred schema is first seen here."""
+    """Also the first place to see an inferred schema, so its `toInternal` is replaced here."""
     convert, own = stock(struct), _current.get()
     if not own or type(struct) is not StructType:
         return convert

@@ -38,7 +38,7 @@ JVM_PICKLER = Feature(
 )
 
 Unpickler = Callable[[Any], Any]
-"""Takes a SparkSession, and gives the serializer that loads its frames, or None for stock's way."""
+"""From a SparkSession to the serializer that loads its rows, or None to leave them to PySpark."""
 
 _picklers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _compiling = threading.Lock()
@@ -46,7 +46,8 @@ _compiling = threading.Lock()
 
 def install(unpickler_of: Unpickler) -> None:
     def serializer_of(frame: Any) -> Any:
-        # With no length of batch, `zip` cuts both sides anew. Stock counts on equal frames.
+        # The JVM's batches end at other rows than on stock, and `zip` pairs batches. An unknown
+        # batch size makes `zip` batch both sides again.
         unpickler = unpickler_of(frame.sparkSession)
         return unpickler and BatchedSerializer(unpickler, BatchedSerializer.UNKNOWN_BATCH_SIZE)
 
@@ -103,7 +104,7 @@ def _rdd(serializer_of: Callable[[Any], Any], stock: Any) -> Any:
 
 
 def _call_site(frame: Any, action: str) -> Any:
-    """PySpark names a job for the caller of its own outermost function, which may be this one."""
+    """Names the job after the user's line in Spark's UI, where PySpark would name this file."""
     site = module("traceback_utils").SCCallSiteSync(frame._sc)
     if site._call_site.startswith(f"__init__ at {__file__}:"):
         user = sys._getframe(1).f_back or sys._getframe(1)
@@ -115,7 +116,7 @@ def _jvm_method(frame: Any, name: str) -> Any:
     from py4j.java_gateway import JavaObject
     from py4j.protocol import Py4JError
 
-    # Once for each JVM. Py4J would take a second class of the same name for the first.
+    # Compiled once for each JVM, since Py4J would confuse two classes of the same name.
     with _compiling:
         if (gateway := frame._sc._gateway) not in _picklers and JVM_PICKLER.install():
             try:

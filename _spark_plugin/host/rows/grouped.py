@@ -42,7 +42,7 @@ def streams_groups() -> bool:
 
 
 def read_groups(stream: Any) -> Iterator[Iterator[Any]]:
-    """Each group's Arrow batches, where groups are streamed. Read one to its end first."""
+    """Each group's Arrow batches, if `streams_groups()`. Finish a group before taking the next."""
     from _spark_plugin.arrow_stream import read_batches
 
     read_int = module("serializers").read_int
@@ -80,10 +80,10 @@ def as_only_group(batch: Any) -> Any:
 
 
 class GroupedSteps:
-    """The steps of stock's command for a grouped map, to be taken one by one.
+    """Stock's grouped map, split into its parts: convert the input, call, convert the result.
 
-    Their arguments come from the command's closures, where stock keeps them. It is also the
-    deserializer and the serializer of a command whose function reads and writes Arrow batches.
+    The parts and their settings are read from the closures of stock's command. This object is also
+    the deserializer and the serializer of the new command, whose function works on Arrow batches.
     """
 
     to_series: Callable[[Any], list[Any]]
@@ -110,7 +110,7 @@ class GroupedSteps:
         except (KeyError, AttributeError, ImportError) as error:
             raise Mismatch(f"its grouped maps differ: {error!r}") from None
         self.reading: tuple[list[Any], ...] = ()
-        """What has come of the latest group, where groups are streamed."""
+        """Each side's batches of the group that is being read, where groups are streamed."""
         self.after_batch: Callable[[], None] = lambda: None
         """Is called when `reading` has grown."""
         self.in_struct = not self.in_pandas and self._streams < 2
@@ -123,7 +123,7 @@ class GroupedSteps:
             self.call = names["cogrouped_udf" if self._streams == 2 else "grouped_udf"]
             self.arguments = names["num_udf_args"]
         self.sides: list[Any]
-        """For each DataFrame, the positions of its key's columns and of those that it shows."""
+        """For each DataFrame, the positions of the key's columns and of those that the UDF gets."""
         if "parsed_offsets" in names:
             self.sides = names["parsed_offsets"]
         elif self._streams < 2:
@@ -261,7 +261,7 @@ def variables(function: Any) -> dict[str, Any]:
 
 
 def variables_under(function: Any) -> dict[str, Any]:
-    """Those of its closure, and of the worker's functions through which it calls the user's."""
+    """The variables of its closure, and of each of the worker's wrappers down to the UDF."""
     found = variables(function)
     for name in ("mapper", "f", "wrapped"):
         inner = found.get(name)

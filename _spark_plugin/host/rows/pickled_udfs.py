@@ -19,7 +19,7 @@ PICKLED = Feature(
 
 
 def convert_with(step: worker.Step, unpickler: Any, to_internal: Callable[[Any], Convert]) -> None:
-    """For before the step is read. `unpickler` is the serializer that loads a frame of rows."""
+    """Call this before `step.read()`. `unpickler` is the serializer that loads a batch of rows."""
 
     def converting(return_type: Any) -> Any:
         if not return_type.needConversion() or type(return_type).__module__ != "pyspark.sql.types":

@@ -30,7 +30,8 @@ PICKLED_ROW = "pyspark.sql.types", "_create_row_inbound_converter"
 
 
 def install(accessors: Callable[[type], tuple[Any, Any]]) -> bool:
-    """`accessors(Row)` gives its new `__getattribute__` and `__getitem__`, and repeats itself."""
+    """`accessors(Row)` returns Row's new `__getattribute__` and `__getitem__`. It is called
+    twice."""
 
     def own(which: int, stock: Any) -> Any:
         return accessors(module("sql.types").Row)[which]
@@ -44,8 +45,11 @@ def parse(json: str) -> Any:
 
 
 def is_unedited(data_type: Any) -> bool:
-    """Whether it converts as PySpark's source says. Users do patch `fromInternal`, and a
-    StructType keeps copies of what its fields said when they were added."""
+    """False if the user has changed the type, so that the C might not convert as it does.
+
+    Users patch `fromInternal` and `toInternal`. They also edit a StructType's fields in place,
+    which leaves its cached `names` and `_needConversion` out of date.
+    """
     types = module("sql.types")
     fields = data_type.fields if type(data_type) is types.StructType else []
     methods = (
