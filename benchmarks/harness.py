@@ -88,7 +88,7 @@ def measure(
 
 @cache
 def warm_the_jvm() -> None:
-    """Or whichever side came first would load Spark's classes for all the others."""
+    """Loads Spark's classes, so that the side that runs first does not pay for that."""
     with application() as sc:
         tiny_shuffle(sc)
 
@@ -98,7 +98,7 @@ def first_runs(
 ) -> dict[str, Timing]:
     """For each side's job and settings, the median time of the first run in a new application.
 
-    The sides take turns, so that they share the JVM's warmth and the machine's moods. Each has its
+    The sides take turns, so that the JVM's warm-up and the machine's load affect all. Each has its
     workers started, and has shuffled nothing yet. The side named "floor" is not verified, and the
     others only in their first application.
     """

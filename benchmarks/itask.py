@@ -152,7 +152,7 @@ def growth(name: str, n: int) -> Row:
 
 
 def _alternating(plain: Callable[[], Any], decorated: Callable[[], Any]) -> Row:
-    """The median times of two jobs, run in turns so that a busy moment strikes both."""
+    """The median times of two jobs, run in turns so that other load affects both."""
     pairs = [(plain(), decorated()) for _ in range(5)]
     for (expected, _), (result, _) in pairs:
         answers.check(result, expected, "the decorated function")

@@ -47,7 +47,7 @@ class Closure:
 
 
 def _command(pickled: bytes, buffers: list[tuple[Any, bool]]) -> Any:
-    """Pickle makes a mapping read-only by itself. A copy must have the type that stock's has."""
+    """A read-only buffer that was copied and not mapped must arrive as bytes, as on stock."""
     given = (
         bytes(own) if readonly and type(own) is bytearray else own for own, readonly in buffers
     )

@@ -37,7 +37,7 @@ class BroadcastReader(Receiver):
         except (AttributeError, TypeError, ValueError):
             if not self.mapped_bytes:
                 raise
-        # A class may want of its buffer what only bytes and bytearrays have.
+        # A class may have refused a memoryview for its buffer. Load again with copies.
         self._maps, self.mapped_bytes = False, 0
         return self._load()
 
@@ -74,6 +74,6 @@ class BroadcastReader(Receiver):
         return self._file.read(length)
 
     def _check(self, offset: int, length: int) -> None:
-        """To touch a mapping past the end of its file would kill the worker."""
+        """Reading a mapping past the end of its file would kill the worker with SIGBUS."""
         if not len(layout.MAGIC) <= offset <= offset + length <= self._size + layout.OFFSET.size:
             raise DamagedError("the broadcast's file is cut short or damaged; broadcast it again")

@@ -1,4 +1,4 @@
-"""Has the storage of a torch tensor offer pickle its buffer, which torch's own hook does not.
+"""Pickles a torch tensor's storage as a buffer that can be mapped. torch's own hook copies it.
 
 Everything else about a tensor is left to torch's hooks. Importing this does not import torch.
 """

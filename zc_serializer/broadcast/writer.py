@@ -50,7 +50,8 @@ class BroadcastWriter:
         return True
 
     def pickle(self, value: Any, file: IO[bytes]) -> None:
-        """Stock's file, after `write`. No hook that has run is run again."""
+        """Writes stock's file after all. It reuses the results of the hooks that `write` has
+        run."""
         self._classes.reductions.keep(0)
         self._classes.reductions.pickler(0, pickle.Pickler)(file, 5).dump(value)
 
@@ -90,8 +91,11 @@ def _is_mapped(size: int) -> bool:
 
 
 def takes_any_buffer(value: Any) -> bool:
-    """Stock gives every buffer back as bytes or a bytearray. A class that offered one of those may
-    keep it as it comes, and count on its type. One that offered anything else must convert it."""
+    """Whether the class that pickled this buffer can be given a memoryview when it is unpickled.
+
+    On stock every buffer comes back as bytes or a bytearray. A class that pickled one of those may
+    rely on getting that type back. A class that pickled anything else must already convert it.
+    """
     return isinstance(value, pickle.PickleBuffer) and type(memoryview(value).obj) not in (
         bytes,
         bytearray,

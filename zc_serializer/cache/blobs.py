@@ -19,7 +19,7 @@ class _Held(NamedTuple):
 
 
 class BlobWriter:
-    """Holds what its reader will hold, which is `max_held` bytes or else one value."""
+    """Tracks the values that the reader keeps: up to `max_held` bytes, or one larger value."""
 
     def __init__(self, emit: frames.Emit, counts: Counter[str], max_held: int) -> None:
         self._emit, self._counts, self._max_held = emit, counts, max_held

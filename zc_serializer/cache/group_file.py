@@ -10,7 +10,7 @@ Stored = tuple[int, int] | bytes  # a length and an offset, or the frame itself
 
 
 class GroupFile:
-    """It has no name, and goes with the last of its groups. A full disk leaves frames in memory."""
+    """A temporary file, closed once no group uses it. On a full disk, frames stay in memory."""
 
     def __init__(self, in_memory: bool) -> None:
         self._in_memory, self._end = in_memory, 0

@@ -21,7 +21,8 @@ class CacheReader(Receiver):
     def __init__(
         self, loads: Callable[[bytes], Any], report: Callable[[Counter[str]], None] | None
     ) -> None:
-        """`report` is None in the driver. It hears of each segment, since a pass may stop early."""
+        """`report` is None in the driver. It is called for each segment, as a pass may end
+        early."""
         super().__init__("cache")
         self._loads, self._report = loads, report
         self._blobs = BlobReader()
@@ -69,7 +70,7 @@ class CacheReader(Receiver):
 
     def _to_the_end(self, source: Iterable[frames.Frame]) -> Iterator[frames.Frame]:
         yield from source
-        # Here, since Python 3.10 can lose a generator's MemoryError, and end the loop over it.
+        # Not after the caller's loop, which Python 3.10 can end silently on a MemoryError here.
         self._complete = True
 
     def _load(self, segment: bytes, deferred: Iterable[Any]) -> Any:

@@ -30,10 +30,11 @@ class _Group:
 class CacheWriter:
     """`cloudpickle` and `dumps` are Spark's: the second raises Spark's error for a bad value.
 
-    Frames are cut by bytes. Each record gets its own copy of a mutable value, until that costs far
-    more than on stock. Later records are then pickled together, and share the value. They may share
-    it only if stock would put them in one batch. So the writer tracks stock's batch length twice:
-    an estimate, to judge the cost, and a lower bound, to decide where a pickle ends.
+    If records share a mutable value, each gets its own copy, until the copies cost far more than on
+    stock. Later records are then pickled together, and share the value. That is right only for
+    records that stock's AutoBatchedSerializer would put in one batch. So the writer follows stock's
+    batch size in two ways: `length` in `write` is an estimate, used to judge the cost, and
+    `_sure_length` is a lower bound, used to decide where a pickle ends.
     """
 
     array_maker = staticmethod(classes.array_maker)
@@ -55,7 +56,7 @@ class CacheWriter:
         self._sure_length = 1  # stock's batches have at least so many records
         self._pickled_to = 0  # the index of the record after the last batch that was pickled
         self._groups = count(frames.FIRST_GROUP)
-        self._bytes_apart = 0  # in this batch, of what the partitioner does not see
+        self._bytes_apart = 0  # of this batch's classes, groups and pickles
 
     def write(self, records: Iterable[Any]) -> int:
         """Gives the number of records."""

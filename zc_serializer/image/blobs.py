@@ -37,7 +37,7 @@ def is_enclosed(reference: bytes) -> bool:
 
 
 class BlobWriter:
-    """Equal bytes are stored once. So a buffer that has changed is not taken for its old self."""
+    """Stores equal bytes once. Buffers are compared by content, since they may have changed."""
 
     def __init__(self, chunks: ChunkWriter, counts: Counter[str], max_held: int) -> None:
         self._chunks, self._counts, self._max_held = chunks, counts, max_held
@@ -93,7 +93,7 @@ class BlobWriter:
         return extent, False
 
     def _holds(self, extent: Extent, view: memoryview) -> bool:
-        """Equal checksums are not proof."""
+        """Compares the bytes themselves, since checksums can collide."""
         for at in range(0, len(view), _COMPARED_AT_ONCE):
             part = view[at : at + _COMPARED_AT_ONCE]
             stored = self._chunks.read(Extent(extent.chunk, extent.offset + at, len(part), 0))

@@ -10,7 +10,7 @@ INPUT_ENDED, ALL_DUE = -1, -2
 
 
 class Partitioner:
-    """Stands in for the one in _native.pyi. Its segments have no program: the batch is all."""
+    """Stands in for the one in _native.pyi. Its segments are empty, with all records deferred."""
 
     reduced = 0
     reductions: list[Any]

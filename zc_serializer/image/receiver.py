@@ -11,11 +11,11 @@ _MAX_REFUSALS = 100_000
 
 
 class ReadAbandoned(BaseException):
-    """Ends a loop that skips every Exception, which a failed reader would keep going for ever."""
+    """Ends a user's loop that catches every Exception and would retry a failed reader for ever."""
 
 
 class Receiver:
-    """A Loader's host. A subclass adds `fetch` and `global_of`; see _native.pyi."""
+    """What the C Loader calls back. A subclass adds `fetch` and `global_of`; see _native.pyi."""
 
     def __init__(self, source: str) -> None:
         self.error: BaseException | None = None

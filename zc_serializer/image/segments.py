@@ -35,8 +35,9 @@ def max_staged() -> int:
 def bound_pinning() -> None:
     """Sets how much a reader may pin before it hands out ordinary objects.
 
-    Dropped records free their segment once the hook on `free` notices. It can miss that, and under
-    a hard limit the user's next allocation would then fail, so there only a little is pinned.
+    A record that is kept pins its whole segment. A hook on `free` notices when records are dropped,
+    and recycles their segments. Where that hook is off, or under `ulimit -d`, unused segments could
+    make the user's next allocation fail at a hard limit, so only a little may be pinned.
     """
     if extension.MISSING:
         return

@@ -13,7 +13,7 @@ from zc_serializer.rows.converters import Conversion, compile_type, kind_of, par
 
 
 def _arrow_kind(data_type: Any, kind: str) -> str:
-    """PySpark renames or refuses fields that share a name."""
+    """Leaves a struct to PySpark if it has no fields, or two of one name."""
     is_odd = kind == "STRUCT" and not 0 < len(data_type.names) == len(set(data_type.names))
     return "OTHER" if is_odd else kind
 
@@ -34,7 +34,8 @@ def from_arrow(data_type: Any, as_bytes: bool, counts: Counter[str]) -> Callable
     def kind(own: Any, usual: str) -> str:
         return "BYTEARRAY" if usual == "BINARY" and not as_bytes else _arrow_kind(own, usual)
 
-    conversion = Conversion(lambda *_: NotImplemented, kind, lambda *_: True)  # never by the value
+    # PySpark converts a whole column or none of it, so no function for one value is needed.
+    conversion = Conversion(lambda *_: NotImplemented, kind, lambda *_: True)
     converter = compile_type(conversion, data_type, counts).converter()
     stock, reason = row_types.from_arrow(data_type, as_bytes), _reason(data_type)
 
@@ -50,7 +51,7 @@ def from_arrow(data_type: Any, as_bytes: bool, counts: Counter[str]) -> Callable
 
 
 class ToArrow:
-    """Builds a column level by level. PySpark takes any part of it that holds an unusual value."""
+    """Builds an Arrow array. PySpark converts any child array that holds a value the C cannot."""
 
     def __init__(
         self,

@@ -68,14 +68,14 @@ def reason_for(data_type: Any, kind: str) -> str:
 
 
 class Conversion(NamedTuple):
-    """One of a Converter's methods, as PySpark does it."""
+    """What `compile_type` must know of PySpark's function for one of a Converter's methods."""
 
     stock: Callable[[Any, bool], Convert]
-    """Takes a type, and whether it may be null."""
+    """From a type, and whether it may be null, to PySpark's function for its values."""
     kind: Callable[[Any, str], str]
-    """Takes a type and its usual kind."""
+    """From a type and its `kind_of` to the kind to compile. KEEP leaves values as they are."""
     takes_null: Callable[[str, bool], bool]
-    """Takes a kind, and whether it may be null. Whether None needs no call of `stock`."""
+    """From a kind, and whether it may be null, to whether the C accepts None without `stock`."""
 
 
 def _if_needed(data_type: Any, kind: str) -> str:

@@ -13,14 +13,18 @@ _MOST_SHAPES = 10_000
 
 
 def representatives(rows: list[Any]) -> list[Any]:
-    """In order. Two of each shape stay, since the first of all is not merged, but merged into."""
+    """The first two rows of each shape, in order.
+
+    PySpark merges each later row's type into the first row's. Merging a type with itself can change
+    it or raise, so one row would not always do.
+    """
     seen: Counter[Any] = Counter()
     kept: list[Any] = []
     for position, row in enumerate(rows):
         if len(seen) > _MOST_SHAPES:
             return kept + rows[position:]
         try:
-            shape = _shape(tuple(row) if type(row) is list else row)  # a row is no array
+            shape = _shape(tuple(row) if type(row) is list else row)  # typed by position
         except (LookupError, RecursionError):
             kept.append(row)
             continue
@@ -46,6 +50,6 @@ def _shape(value: Any) -> Any:
         names = tuple(vars(value)["__fields__"])
         if len(set(names)) == len(names):
             return kind, names, *map(_shape, value)
-    elif isinstance(value, tuple) and not hasattr(value, "__dict__"):  # as a named tuple has none
+    elif isinstance(value, tuple) and not hasattr(value, "__dict__"):  # such as a named tuple
         return kind, *map(_shape, value)
     raise LookupError

@@ -65,7 +65,7 @@ class ShuffleReader(Receiver):
                 yield ahead.popleft()[0]
         while ahead:
             yield ahead.popleft()[0]
-        # Here, since Python 3.10 can lose a generator's MemoryError, and end the loop over it.
+        # Not after the caller's loop, which Python 3.10 can end silently on a MemoryError here.
         self._complete = True
 
     def _load(self, piece: handle.Piece, subspace: bytes) -> Any:

@@ -129,7 +129,7 @@ class ShuffleWriter:
         records: int,
         deferred: list[Any] | None,
     ) -> bool:
-        """True if any of it is inline, so that its handle should not wait."""
+        """True if any of its bytes are in the handle, which should then be sent at once."""
         header.write(segment, address, image_end, expanded)
         if not address:
             self._forms.observe(len(segment), *costs)
@@ -200,7 +200,7 @@ class ShuffleWriter:
         return data, enclosed > 0
 
     def _next_bound(self, bound: int) -> int:
-        """Deferred records are held whole, so their number follows the size of their pickles."""
+        """How many records may wait to be pickled: fewer after large pickles, more after small."""
         size, self._largest_batch = self._largest_batch, 0
         if size > 10 << 20:
             return bound * 2 // 3

@@ -30,7 +30,7 @@ class Unavailable(Exception):
 
 
 class Request:
-    """Sent at once, so that the agent works on it until the answer is wanted."""
+    """Is sent when it is made, so that the agent can work on it before `answer` is called."""
 
     def __init__(self, dirs: ExecutorDirs, verb: str, **arguments: Any) -> None:
         self._dirs = dirs

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from zc_serializer.space.executor_dirs import SOCKET, ExecutorDirs
 from zc_serializer.space.plan import VARIABLE, AgentConfig
 
-SUPERVISOR_VARIABLE = "SPARK_ZC_SUPERVISOR"  # not the daemon's, or the hook would take it for one
+SUPERVISOR_VARIABLE = "SPARK_ZC_SUPERVISOR"  # under plan.VARIABLE, the hook would see a daemon
 _DAEMON_VARIABLE = "SPARK_ZC_DAEMON"  # its process id, which a restarted worker must know too
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -30,8 +30,8 @@ def supervisor_command(listener: socket.socket, parent: int) -> list[str]:
 
 
 def serve_daemon() -> None:
-    """Once a supervisor has been wanted, sees to it again whenever the daemon forks a worker."""
-    # Taken out, so that programs that tasks start neither see the secret nor come here.
+    """Starts the supervisor at a worker's signal, and again at any later fork if it has died."""
+    # Removed, so that a task's subprocesses neither see the secret nor run this function.
     config, daemon = os.environ.pop(VARIABLE), os.getpid()
     is_wanted = False
 

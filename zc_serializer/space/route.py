@@ -10,7 +10,8 @@ from zc_serializer import fallback
 from zc_serializer.fallback import Code
 from zc_serializer.space.plan import Plan
 
-# In bytes a second. On a slow link any compression pays; on a very slow one, only bytes count.
+# In bytes a second. On a slow link any compression pays. On a very slow one even large values go
+# inline, where Spark compresses them.
 SLOW_LINK, VERY_SLOW_LINK = 150 << 20, 10 << 20
 # Each pair of a map and a reducer costs a request, where Spark fetches many blocks in one.
 MAX_REDUCERS = 2000
@@ -24,7 +25,7 @@ NOT_STARTED = Code.FASTER.because(
     "The map task has too little that would gain from chunks for an agent to be started."
 )
 STARTING = Code.STARTING.because("Not every executor's agent has been reached yet.")
-FOR_NOW = NOT_STARTED, STARTING  # a task may leave the inline route midway
+FOR_NOW = NOT_STARTED, STARTING  # reasons that may pass while a task runs
 NO_ROOM = Code.NO_ROOM.because(
     "The executor has too little memory to spare for an agent; "
     "raise spark.executor.memoryOverhead, or spark.itask.memory if that is set."

@@ -70,7 +70,7 @@ class Client:
             ("grpc.keepalive_time_ms", milliseconds // 4),
             ("grpc.keepalive_timeout_ms", milliseconds),
             ("grpc.http2.ping_timeout_ms", milliseconds),
-            ("grpc.min_reconnect_backoff_ms", milliseconds),  # in truth, the time to connect
+            ("grpc.min_reconnect_backoff_ms", milliseconds),  # gRPC's connect timeout
         ]
         self._channel = grpc.insecure_channel(address, _CLIENT_OPTIONS + liveness)
         self._metadata = ((_HEADER, token(secret, audience)),)

@@ -66,7 +66,7 @@ def page_up(size: int) -> int:
 
 
 def places(ranges: Iterable[tuple[int, int]]) -> list[int]:
-    """Where each (offset, length) lies in a fetched copy. What began on a page still does."""
+    """Where each (offset, length) lies in a fetched copy. Page-aligned ranges stay aligned."""
     starts, end = [], 0
     for offset, length in ranges:
         starts.append(end if offset % mmap.PAGESIZE else page_up(end))

@@ -59,7 +59,7 @@ def _broadcast(stock: Any, sc: Any, value: Any) -> Any:
 
 def _dump(application: Application, broadcast: Any, value: Any, file: BinaryIO) -> None:
     writer = BroadcastWriter()
-    # Through a file object of its own, so that no bytes of a failed write stay in stock's buffer.
+    # The file is opened again, so that a failed write leaves no bytes in the buffer of `file`.
     try:
         with open(file.name, "wb") as ours:
             reason = "" if writer.write(value, ours) else _PICKLED

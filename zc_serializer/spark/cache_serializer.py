@@ -20,7 +20,7 @@ _PICKLE = CloudPickleSerializer()
 class CacheSerializer(BatchedSerializer):
     """Reads stock's batches too. `counts` is an Accumulator.
 
-    Like AutoBatchedSerializer it promises no length of batch, so `zip` and `repartition` cut anew.
+    Its batch size is unknown, as AutoBatchedSerializer's is, so `zip` and `repartition` rebatch.
     """
 
     def __init__(self, counts: Any, in_worker: bool = False) -> None:

@@ -68,7 +68,7 @@ class _Creating:
 
 
 class _Sent(functools.partial[Any]):
-    """The function `make(*args)`, which a worker makes anew."""
+    """The function that `make(*args)` returns. It cannot be pickled, so a worker calls `make`."""
 
     _recipe: tuple[Any, ...]
 

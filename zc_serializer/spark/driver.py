@@ -49,7 +49,7 @@ def stats(sc: Any) -> Stats:
 
 
 def is_on(sc: Any) -> bool:
-    """Also of a context that has stopped."""
+    """Whether the serializer was switched on for this context, which may have stopped since."""
     return sc in applications
 
 
@@ -113,7 +113,7 @@ def _switch_on(sc: Any) -> None:
 
 
 def _install() -> bool:
-    """What is replaced does nothing for a context that has not been switched on."""
+    """For the whole process. In a context that is not switched on, the wrappers call PySpark."""
     wraps = {
         "rdd:RDD.partitionBy": around(_partition_by),
         "context:SparkContext.stop": around(_stop),

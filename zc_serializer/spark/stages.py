@@ -78,10 +78,11 @@ class ReduceSide(Serializer):
         return reader.read(chain(iter([first]), elements))
 
     def _fail_task(self, error: ChunkLost) -> None:
-        """As a fetch failure does, whatever the user's function makes of the error.
+        """Fails the task, as on a fetch failure, even if the user's function catches the error.
 
-        After a bare `except:` the task would succeed with records missing, but it cannot without
-        sending its accumulators. RDD.pipe reads in a thread, and would wait for ever.
+        After a bare `except:` the task would succeed with records missing. So a value that raises
+        when pickled goes into an accumulator, which the task must send before it can succeed. The
+        alarm ends a worker that hangs, as under RDD.pipe, which reads in another thread.
         """
         self.counts.add({Raising(error): 1})
         if task := TaskContext.get():

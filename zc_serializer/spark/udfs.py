@@ -20,7 +20,7 @@ _THROUGH_PANDAS = Code.THROUGH_PANDAS.because(
 
 
 def prepare(step: Step) -> None:
-    """For before the step is read."""
+    """Call this before `step.read()`."""
     conf = {settings.ROWS: step.context.getLocalProperty(settings.ROWS) or ""}
     if not (settings.Settings.read(conf).rows and converters.is_available()):
         return
@@ -38,7 +38,7 @@ def prepare(step: Step) -> None:
 
 
 class _Columns:
-    """It imports pyarrow only after stock has, when the pool of memory has been chosen."""
+    """Imports pyarrow late, since its memory pool must be chosen before the first import."""
 
     def __init__(self, counts: Counter[str]) -> None:
         self._counts = counts

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Peers:
-    """`find(member)` asks where a member listens now. Threads may race here: all find the same."""
+    """`find(member)` asks where a member listens now. No lock: racing threads get equal answers."""
 
     def __init__(self, config: AgentConfig, find: Callable[[int], Owner | None]) -> None:
         self._secret, self._find = config.secret, find

@@ -67,7 +67,7 @@ class Agent:
         return Owner(self._dirs.member, host, port)
 
     def _greeted(self) -> None:
-        if not self._peers.neighbours:  # a second member has come: do not wait a beat to meet it
+        if not self._peers.neighbours:  # probe the first other agent now, not at the next heartbeat
             self._membership.wake()
 
     def _sweep_forever(self) -> None:
@@ -134,7 +134,8 @@ class Agent:
         return None, self._copies.make({Chunk(*chunk) for chunk, _, _ in ranges}, fill)
 
     def on_lose(self, owner: Sequence[Any], attempt: int) -> Answer:
-        """Gets a map's shuffle files deleted: by hand, by their owner, or by way of the driver."""
+        """Deletes a map's shuffle files, or asks their owner to: directly, or through the
+        driver."""
         loser = Owner(*owner)
         if (neighbour := self._peers.neighbours.get(loser.member)) and neighbour.local_dirs:
             map_outputs.discard(neighbour.local_dirs, {attempt})
@@ -147,7 +148,7 @@ class Agent:
 
 
 def _vital(loop: Callable[[], None]) -> None:
-    """Runs a loop without which the agent had better be restarted."""
+    """Runs a loop in a thread. If it ends the agent exits, and the supervisor restarts it."""
 
     def run() -> None:
         try:

@@ -40,7 +40,7 @@ class _Attempt:
 
 
 class Store:
-    """Takes over whatever an earlier agent left. `released` hears of each chunk that ends."""
+    """Takes over the files of an earlier agent. `released` is called with the chunks that end."""
 
     def __init__(
         self,
@@ -138,7 +138,11 @@ class Store:
         return sum(file.size for file in files if file.path.startswith(directory))
 
     def _roomiest(self, least: int, turn: int) -> tuple[str, int]:
-        """Chunks leave Spark at least half of what would be free without them. Disks take turns."""
+        """The directory for a new chunk, and the bytes that it has room for.
+
+        Chunks may use half of the space that would be free without them. Directories with enough
+        room take turns.
+        """
         rooms, failure = {}, OSError()
         directories = self._dirs.chunk_dirs
         turn %= len(directories)
@@ -160,7 +164,7 @@ class Store:
         return best, rooms[best]
 
     def _create(self, path: str) -> int:
-        """From the largest spare, whose pages are in the page cache already."""
+        """Reuses the largest released file if there is one, since its pages are already cached."""
         beside = [file for file in self._spares if file.path.startswith(os.path.dirname(path))]
         if spare := max(beside, key=lambda file: file.size, default=None):
             self._spares.remove(spare)

@@ -26,7 +26,7 @@ from zc_serializer.space.table import Chunk
 
 _POLL_SECONDS = 0.25
 _MAX_CRASHES = 3  # in a row, by its own error; an agent that is killed is always restarted
-_HEALTHY_SECONDS = 10  # an agent that has run for this long begins a new row
+_HEALTHY_SECONDS = 10  # an agent that ran for this long resets the count of crashes
 
 
 def main() -> None:

@@ -53,7 +53,7 @@ class Member:
     due: float = 0  # presumed dead after this
     reached: bool = False
     unreachable: set[int] = field(default_factory=set)
-    clear: float = 0  # its last beat at which nobody had failed to reach it
+    clear: float = 0  # its last heartbeat at which no member reported it unreachable
     discards: set[int] = field(default_factory=set)  # map attempts that others have lost
 
 
@@ -89,7 +89,7 @@ class Metadata:
         discarded: Sequence[int] = (),
         crowded: bool = False,
     ) -> dict[str, Any]:
-        """Joins the member table. Members repeat it, to report and to hear the news."""
+        """Adds a member, and is also its heartbeat. Returns the state of the cluster."""
         with self._lock:
             now = self._clock()
             self._review(now)

@@ -19,7 +19,7 @@ def has_room(plan: Plan) -> bool:
 
 
 def ask(plan: Plan, dirs: ExecutorDirs) -> None:
-    """Does not wait. Raises Unavailable if the agent is not running and will not be started."""
+    """Has the agent started, without waiting. Raises Unavailable if it will not be."""
     if not launch.is_running(dirs):
         if plan.route != "exchange" and not has_room(plan):
             raise Unavailable(route.NO_ROOM)
@@ -28,7 +28,10 @@ def ask(plan: Plan, dirs: ExecutorDirs) -> None:
 
 
 def insist(dirs: ExecutorDirs) -> None:
-    """Whatever the room. On return, requests wait for the agent, unless it cannot be started."""
+    """Starts the agent however little memory is spare, and waits until it accepts requests.
+
+    It returns without an error if the agent cannot be started. The next request then fails.
+    """
     deadline, pause = time.monotonic() + _SECONDS, 0.002
     while not launch.is_running(dirs) and time.monotonic() < deadline and launch.wake_daemon():
         time.sleep(pause)

@@ -13,7 +13,7 @@ from zc_serializer.space.worker import agent_start
 def diagnose(plan: Plan, seconds: float = 5) -> dict[str, Any]:
     """Runs in a task, and waits up to `seconds` for the agents to have tried each other's ports.
 
-    `problem` is a sentence if something is wrong. A route that is merely not the fastest is not.
+    `problem` is a sentence if something is wrong, and empty if the route is only a slower one.
     """
     report = {"address": "", "members": 0, "reached": [], "unreachable": [], "problem": ""}
     chosen = route.settled(plan)

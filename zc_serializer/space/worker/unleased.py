@@ -19,7 +19,7 @@ _MAX_FILES, _MAX_BYTES = 256, 2 << 30  # while there is room for the agent that 
 
 
 def are_possible(plan: Plan) -> bool:
-    """Nothing but a supervisor would remove them from spark.zc.dir."""
+    """Not with spark.zc.dir, which only a supervisor cleans up."""
     return plan.local and plan.route == "auto" and not plan.directories and launch.has_daemon()
 
 
@@ -33,7 +33,7 @@ def are_worth_an_agent(dirs: ExecutorDirs) -> bool:
 def create(
     plan: Plan, dirs: ExecutorDirs, attempt: int, ordinal: int, least: int
 ) -> tuple[Chunk, int, int] | None:
-    """A chunk, a locked descriptor and its capacity, or None if this is a matter for the agent."""
+    """A chunk, a locked descriptor and its capacity, or None if the agent must lease one."""
     with suppress(OSError), launch.holding_off(dirs):
         files, size = _held(dirs)
         if files < _FEW_FILES and size + least <= route.WORTH_AN_AGENT:
@@ -46,7 +46,8 @@ def create(
         dirs.make_chunk_dir(directory)
         if shutil.disk_usage(directory).free < size + 8 * capacity:
             return None
-        # The metadata server counts up from 0, and numbers that differ give addresses that differ.
+        # Numbered down from the top, since the metadata server counts up from 0. Chunks with
+        # different numbers get different addresses.
         chunk = Chunk(attempt, 2**32 - 1 - (8 * attempt + ordinal) % 2**31, ordinal)
         return chunk, chunk_file.create(os.path.join(directory, chunk.name)), capacity
     return None

@@ -59,9 +59,9 @@ class ChunkWriter:
         return route.choose(self._plan, route.View.unpack(view), self._reducers)
 
     def went_inline(self, size: int, is_blob: bool) -> None:
-        """For while the reason is one of route.FOR_NOW. The route may be another afterwards.
+        """Counts bytes that went inline for a reason in route.FOR_NOW, and may change the route.
 
-        Enough such bytes start the agent. The task does not wait for it.
+        Once enough have, it has the agent started, and then polls it without waiting.
         """
         best = route.at_best(self._plan, self._reducers)
         self._forgone += size if (is_blob and best.blobs) or not best.reason else 0
@@ -81,7 +81,8 @@ class ChunkWriter:
             self.route = route.inline(error.reason)
 
     def address(self, size: int) -> int:
-        """Where the next segment is laid out for. A clash only costs its reader a pointer shift."""
+        """The address for the next image. If that is taken in the reader, it shifts the
+        pointers."""
         if not self._chunks:
             with suppress(Unavailable):
                 self._lease(size)
@@ -122,7 +123,7 @@ class ChunkWriter:
             return b""
 
     def table(self) -> bytes:
-        """Every handle has it."""
+        """The encoded Table of this task's chunks, which goes into every handle."""
         if not self._table:
             self._table = Table(self._owner, self._attempt, tuple(self._chunks)).encode()
         return self._table
@@ -159,7 +160,8 @@ class ChunkWriter:
         self._current, self._table = fd, b""
         self._chunks.append(chunk)
         self._lengths.append(0)
-        # There are more chunk numbers than slices. First fit keeps two from sharing one.
+        # There are more chunk numbers than address ranges. The server hands out the lowest free
+        # number, so two live chunks seldom share a range.
         self._slice_size, self._cursor = page_up(self._plan.chunk_size), 0
         slices = RANGE_SIZE // self._slice_size
         self._slice_start = RANGE_START + self._chunks[-1].number % slices * self._slice_size
