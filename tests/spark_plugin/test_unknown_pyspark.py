@@ -45,7 +45,7 @@ def test_each_private_name_is_among_the_needs_of_its_module(module):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
             used.add(node.attr)
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr"):
-            used.add(getattr(node.args[1], "value", None))
+            used.update(own.value for own in node.args if isinstance(own, ast.Constant))
     declared = set(re.findall(r"\w+", repr([own.needs for own in features_of(module)])))
     assert "_jrdd" in private and declared and (used & private) - declared == set()
 
