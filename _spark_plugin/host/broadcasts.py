@@ -56,7 +56,7 @@ def closure_threshold(sc: Any) -> int:
 
 
 def kept_open(broadcast: Any) -> BinaryIO:
-    """In a worker, the broadcast's file. It stays open, since the JVM may delete it too early."""
+    """In a worker: its file, kept open since the JVM may delete it while it is still in use."""
     if "_zc_file" not in vars(broadcast):
         broadcast._zc_file = open(broadcast._path, "rb")  # noqa: SIM115
         weakref.finalize(broadcast, broadcast._zc_file.close)

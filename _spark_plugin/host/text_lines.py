@@ -1,4 +1,4 @@
-"""Reads the lines of `textFile` in a worker without the three Python calls a line of stock.
+"""Reads the lines of `textFile` in a worker without stock's three Python calls for each line.
 
 It never reads ahead: `zip` and `wholeTextFiles` have two readers take turns on one stream.
 """

@@ -50,8 +50,7 @@ class BroadcastWriter:
         return True
 
     def pickle(self, value: Any, file: IO[bytes]) -> None:
-        """Writes stock's file after all. It reuses the results of the hooks that `write` has
-        run."""
+        """Writes stock's file instead, with the results of the hooks that `write` has run."""
         self._classes.reductions.keep(0)
         self._classes.reductions.pickler(0, pickle.Pickler)(file, 5).dump(value)
 

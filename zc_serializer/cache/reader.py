@@ -21,8 +21,7 @@ class CacheReader(Receiver):
     def __init__(
         self, loads: Callable[[bytes], Any], report: Callable[[Counter[str]], None] | None
     ) -> None:
-        """`report` is None in the driver. It is called for each segment, as a pass may end
-        early."""
+        """`report` is None in the driver. It runs for each segment, as a pass may end early."""
         super().__init__("cache")
         self._loads, self._report = loads, report
         self._blobs = BlobReader()

@@ -30,8 +30,7 @@ PICKLED_ROW = "pyspark.sql.types", "_create_row_inbound_converter"
 
 
 def install(accessors: Callable[[type], tuple[Any, Any]]) -> bool:
-    """`accessors(Row)` returns Row's new `__getattribute__` and `__getitem__`. It is called
-    twice."""
+    """`accessors(Row)` gives Row's new `__getattribute__` and `__getitem__`. It runs twice."""
 
     def own(which: int, stock: Any) -> Any:
         return accessors(module("sql.types").Row)[which]

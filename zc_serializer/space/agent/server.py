@@ -134,8 +134,7 @@ class Agent:
         return None, self._copies.make({Chunk(*chunk) for chunk, _, _ in ranges}, fill)
 
     def on_lose(self, owner: Sequence[Any], attempt: int) -> Answer:
-        """Deletes a map's shuffle files, or asks their owner to: directly, or through the
-        driver."""
+        """Deletes a map's shuffle files, or asks their owner to, through the driver if need be."""
         loser = Owner(*owner)
         if (neighbour := self._peers.neighbours.get(loser.member)) and neighbour.local_dirs:
             map_outputs.discard(neighbour.local_dirs, {attempt})

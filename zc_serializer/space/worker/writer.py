@@ -81,8 +81,7 @@ class ChunkWriter:
             self.route = route.inline(error.reason)
 
     def address(self, size: int) -> int:
-        """The address for the next image. If that is taken in the reader, it shifts the
-        pointers."""
+        """The next image's address. A reader in which it is taken shifts the pointers."""
         if not self._chunks:
             with suppress(Unavailable):
                 self._lease(size)
