@@ -160,6 +160,12 @@ def side(conf, seeds):
 )
 def test_every_crossing(seeds, conf):
     (stock, none), (ours, counted) = side({}, seeds), side(conf, seeds)
+    if "spark.itask.forceInterrupts" in conf:
+        # pyarrow's words for a column of mixed classes depend on which values share a batch.
+        for found in stock, ours:
+            for seed in seeds:
+                if found[case := (seed, "wrong results, True")][0] == "raised":
+                    found[case] = found[case][:2]
     assert {case: (ours[case], stock[case]) for case in stock if ours[case] != stock[case]} == {}
     assert dataframes.JVM_PICKLER.is_on and not any(none.values())
     for (seed, name), rows in counted.items():
