@@ -45,21 +45,12 @@ class _Creating:
     def __init__(self, accumulator: int) -> None:
         self._accumulator = accumulator
 
-    def verifier(self, data_type: Any, stock: Convert) -> Convert:
-        return self._convert("verify", data_type, stock)
-
-    def to_tuple(self, struct: Any, stock: Convert) -> Convert:
-        return self._convert("to_tuple", struct, stock)
-
-    def to_internal(self, struct: Any) -> Convert:
-        return self._convert("to_internal", struct, None)
-
     def counter(self) -> Callable[[Iterable[Any]], Iterator[Any]]:
         return _Sent(_counter, self._accumulator)
 
     representatives = staticmethod(inference.representatives)
 
-    def _convert(self, method: str, data_type: Any, stock: Convert | None) -> Convert:
+    def converter(self, method: str, data_type: Any, stock: Convert | None) -> Convert:
         if type(data_type) is StructType:  # whose fields PySpark renames after inferring them
             data_type = copy.copy(data_type)
             vars(data_type).pop("toInternal", None)

@@ -27,11 +27,12 @@ FROM_PYTHON = Feature(
 
 
 class Converters(Protocol):
-    """Each converter can be pickled, and is not affected by a later change to its type."""
+    def converter(self, method: str, data_type: Any, stock: Convert | None) -> Convert:
+        """`method` is verify, to_tuple or to_internal, and `stock` is PySpark's function for it.
 
-    def verifier(self, data_type: Any, stock: Convert) -> Convert: ...
-    def to_tuple(self, struct: Any, stock: Convert) -> Convert: ...
-    def to_internal(self, struct: Any) -> Convert: ...
+        The result can be pickled, and is not affected by a later change to the type.
+        """
+
     def counter(self) -> Callable[[Iterable[Any]], Iterator[Any]]: ...
     def representatives(self, rows: list[Any]) -> list[Any]:
         """Fewer rows, from which the same schema is inferred."""
@@ -73,13 +74,13 @@ def install(converters_of: Callable[[Any], Converters | None]) -> None:
 def _converting(struct: Any) -> Any:
     """Replaces this instance's `toInternal`, so it must not be a StructType that the user holds."""
     if (own := _current.get()) and "toInternal" not in vars(struct):
-        struct.toInternal = own.to_internal(struct)
+        struct.toInternal = own.converter("to_internal", struct, None)
     return struct
 
 
 def _verifier(stock: Any, data_type: Any, *args: Any, **kwargs: Any) -> Any:
     verify, own = stock(data_type, *args, **kwargs), _current.get()
-    return own.verifier(data_type, verify) if own else verify
+    return own.converter("verify", data_type, verify) if own else verify
 
 
 def _to_tuple(stock: Any, struct: Any) -> Any:
@@ -87,7 +88,7 @@ def _to_tuple(stock: Any, struct: Any) -> Any:
     convert, own = stock(struct), _current.get()
     if not own or type(struct) is not StructType:
         return convert
-    return own.to_tuple(_converting(struct), convert)
+    return own.converter("to_tuple", _converting(struct), convert)
 
 
 def _infer(stock: Any, session: Any, data: Any, *args: Any, **kwargs: Any) -> Any:

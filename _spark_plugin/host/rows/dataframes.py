@@ -17,7 +17,7 @@ from typing import Any
 from pyspark.serializers import BatchedSerializer
 
 from _spark_plugin import collector
-from _spark_plugin.host.features import Feature, module
+from _spark_plugin.host.features import Feature, around, module
 from _spark_plugin.host.rows.versions import CHECKED, at_least
 
 _MODULE = "sql.classic.dataframe" if at_least(4, 0) else "sql.dataframe"
@@ -53,38 +53,34 @@ def install(unpickler_of: Unpickler) -> None:
 
     TO_PYTHON.install(
         {
-            f"{_CLASS}.collect": functools.partial(_collect, serializer_of),
-            f"{_CLASS}.toLocalIterator": functools.partial(_to_local_iterator, serializer_of),
+            f"{_CLASS}.collect": around(functools.partial(_collect, serializer_of)),
+            f"{_CLASS}.toLocalIterator": around(
+                functools.partial(_to_local_iterator, serializer_of)
+            ),
             f"{_CLASS}.rdd": functools.partial(_rdd, serializer_of),
         }
     )
 
 
-def _collect(serializer_of: Callable[[Any], Any], stock: Any) -> Any:
-    @functools.wraps(stock)
-    def collect(self: Any) -> Any:
-        if not (serializer := serializer_of(self)):
-            return stock(self)
-        with _call_site(self, "collect"):
-            socket = _jvm_method(self, "collectToPython")()
-        loaded = module(_MODULE)._load_from_socket(socket, serializer)
-        is_closed_by_us = isinstance(loaded, AbstractContextManager)
-        with loaded if is_closed_by_us else nullcontext(loaded) as rows, collector.paused():
-            return list(rows)
-
-    return collect
+def _collect(serializer_of: Callable[[Any], Any], stock: Any, self: Any) -> Any:
+    if not (serializer := serializer_of(self)):
+        return stock(self)
+    with _call_site(self, "collect"):
+        socket = _jvm_method(self, "collectToPython")()
+    loaded = module(_MODULE)._load_from_socket(socket, serializer)
+    is_closed_by_us = isinstance(loaded, AbstractContextManager)
+    with loaded if is_closed_by_us else nullcontext(loaded) as rows, collector.paused():
+        return list(rows)
 
 
-def _to_local_iterator(serializer_of: Callable[[Any], Any], stock: Any) -> Any:
-    @functools.wraps(stock)
-    def toLocalIterator(self: Any, prefetchPartitions: bool = False) -> Any:
-        if not (serializer := serializer_of(self)):
-            return stock(self, prefetchPartitions)
-        with _call_site(self, "toLocalIterator"):
-            socket = _jvm_method(self, "toPythonIterator")(prefetchPartitions)
-        return module(_MODULE)._local_iterator_from_socket(socket, serializer)
-
-    return toLocalIterator
+def _to_local_iterator(
+    serializer_of: Callable[[Any], Any], stock: Any, self: Any, prefetchPartitions: bool = False
+) -> Any:
+    if not (serializer := serializer_of(self)):
+        return stock(self, prefetchPartitions)
+    with _call_site(self, "toLocalIterator"):
+        socket = _jvm_method(self, "toPythonIterator")(prefetchPartitions)
+    return module(_MODULE)._local_iterator_from_socket(socket, serializer)
 
 
 def _rdd(serializer_of: Callable[[Any], Any], stock: Any) -> Any:
@@ -107,7 +103,7 @@ def _call_site(frame: Any, action: str) -> Any:
     """Names the job after the user's line in Spark's UI, where PySpark would name this file."""
     site = module("traceback_utils").SCCallSiteSync(frame._sc)
     if site._call_site.startswith(f"__init__ at {__file__}:"):
-        user = sys._getframe(1).f_back or sys._getframe(1)
+        user = sys._getframe(2).f_back or sys._getframe(2)  # the caller of `around`'s wrapper
         site._call_site = f"{action} at {user.f_code.co_filename}:{user.f_lineno}"
     return site
 
