@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from pyspark import Broadcast
 
 from _spark_plugin.host.features import Feature, Wrap, around, version
+from _spark_plugin.host.rdds import require_parameters
 
 BROADCASTS = Feature(
     "the serializer's broadcasts",
@@ -17,28 +18,31 @@ BROADCASTS = Feature(
         "broadcast:Broadcast.__init__": "sc value pickle_registry dump _jbroadcast",
         "broadcast:Broadcast.value": "load_from_path",
     },
+    check=lambda: require_parameters({"context:SparkContext.broadcast": "self value"}),
 )
 _PREPARE = "_prepare_for_python_RDD"
 CLOSURES = Feature(
     "shared buffers of large closures",
     "each worker has its own copy of a large closure",
     {
-        f"rdd:{_PREPARE}": "sc command CloudPickleSerializer _jvm _jsc getBroadcastThreshold",
+        f"rdd:{_PREPARE}": "CloudPickleSerializer _jvm _jsc getBroadcastThreshold",
         "broadcast:Broadcast.__init__": "path _path",
     },
+    check=lambda: require_parameters({f"rdd:{_PREPARE}": "sc command"}),
 )
 
 
 def on_command(dumps: Callable[[Any, Any], bytes | None]) -> None:
-    """`dumps(sc, command)` gives what tasks get for a stage's or a UDF's functions.
+    """Has `dumps(sc, command)` pickle the functions of each stage and UDF.
 
-    None leaves that to PySpark.
+    If it returns None, PySpark pickles them.
     """
 
     def prepare(stock: Any, sc: Any, command: Any) -> Any:
         if (pickled := dumps(sc, command)) is None:
             return stock(sc, command)
-        return pickled, *stock(sc, None)[1:]  # the rest has the broadcasts that were pickled
+        # Stock still supplies the environment, and the broadcasts that `dumps` has registered.
+        return pickled, *stock(sc, None)[1:]
 
     wraps: dict[str, Wrap] = {f"rdd:{_PREPARE}": around(prepare)}
     if version().startswith("3."):
@@ -52,7 +56,7 @@ def closure_threshold(sc: Any) -> int:
 
 
 def kept_open(broadcast: Any) -> BinaryIO:
-    """In a worker: its file, which the JVM may unlink while the worker still has the broadcast."""
+    """In a worker: its file, kept open since the JVM may delete it while it is still in use."""
     if "_zc_file" not in vars(broadcast):
         broadcast._zc_file = open(broadcast._path, "rb")  # noqa: SIM115
         weakref.finalize(broadcast, broadcast._zc_file.close)
@@ -61,9 +65,9 @@ def kept_open(broadcast: Any) -> BinaryIO:
 
 
 def create(sc: Any, value: Any, dump: Callable[[Any, Any, BinaryIO], None]) -> Any:
-    """`dump(broadcast, value, file)` writes and closes the file, for this one call.
+    """A Broadcast whose file is written and closed by `dump(broadcast, value, file)`.
 
-    What users dump to files of their own stays a pickle.
+    Afterwards its public `dump` method is PySpark's again, and writes a pickle.
     """
     made = Broadcast.__new__(Broadcast)
     vars(made)["dump"] = functools.partial(dump, made)

@@ -12,10 +12,10 @@ from typing import Any
 import pyspark
 from pyspark import RDD
 
-from _spark_plugin.host.features import Feature, Mismatch, module
+from _spark_plugin.host.features import Feature, Mismatch, locate
 
-_rdd = module("rdd")
-# A feature that uses one of these has it among its needs.
+_rdd: Any = sys.modules[RDD.__module__]
+# None if this PySpark lacks it. Every feature that uses it is then off, since it is in its `needs`.
 Partitioner: Any = getattr(_rdd, "Partitioner", None)
 portable_hash: Any = getattr(_rdd, "portable_hash", None)
 fail_on_stopiteration: Any = getattr(_rdd, "fail_on_stopiteration", None)
@@ -27,6 +27,7 @@ NEEDS = {
     "rdd:RDD._defaultReducePartitions": "",
     "rdd:RDD._is_barrier": "",
     "rdd:PipelinedRDD.__init__": "func _prev_jrdd _prev_jrdd_deserializer _bypass_serializer",
+    "rdd:_prepare_for_python_RDD": "_jvm _jsc _pickled_broadcast_vars",
     "rdd:SCCallSiteSync.__enter__": "_call_site",
 }
 """What every feature for RDDs needs."""
@@ -50,12 +51,17 @@ REPLACED = {
 """The methods of RDD that the operators replace, with their parameters."""
 
 
+def require_parameters(functions: dict[str, str]) -> None:
+    """A Feature's `check` for the functions whose replacements spell out their parameters."""
+    for name, parameters in functions.items():
+        if list(inspect.signature(getattr(*locate(name))).parameters) != parameters.split():
+            raise Mismatch(f"{name.partition(':')[2]} has other parameters")
+
+
 def _check_operators() -> None:
     if vars(_rdd.ResultIterable([None])) != {"data": [None], "index": 0, "maxindex": 1}:
         raise Mismatch("ResultIterable has other fields")
-    for name, parameters in REPLACED.items():
-        if list(inspect.signature(getattr(RDD, name)).parameters)[1:] != parameters.split():
-            raise Mismatch(f"RDD.{name} has other parameters")
+    require_parameters({f"rdd:RDD.{name}": f"self {own}" for name, own in REPLACED.items()})
 
 
 OPERATORS = Feature(
@@ -102,7 +108,11 @@ def partition_by(
 
 
 def build_extra_stage(stage: Any, serializer: Any) -> Any:
-    """One that stock would not build. The user's next stage still gets the broadcasts that wait."""
+    """Builds the JVM side of a stage that stock does not have.
+
+    Building a stage empties the context's list of pickled broadcasts. They are put back, for the
+    user's next stage.
+    """
     registry = stage.ctx._pickled_broadcast_vars
     waiting = list(registry)
     stage._jrdd_deserializer = serializer
@@ -113,7 +123,11 @@ def build_extra_stage(stage: Any, serializer: Any) -> Any:
 
 
 def union_concatenates(stages: list[Any]) -> bool:
-    """The JVM zips inputs that it knows to be partitioned alike, which Python may not know."""
+    """Whether `concatenate` gives the partitions that stock's union would.
+
+    Not with a barrier stage, or if two inputs have equal partitioners in the JVM, which may then
+    merge their partitions pairwise. The Python RDDs may not know of those partitioners.
+    """
     kept = [stage._prev_jrdd.partitioner() for stage in stages if stage.preservesPartitioning]
     return not (
         any(stage._is_barrier() for stage in stages)
@@ -124,7 +138,8 @@ def union_concatenates(stages: list[Any]) -> bool:
 def concatenate(stages: list[Any], unread: Any) -> Any:
     """The union of Python stages as one Python stage, so that no record crosses the JVM for it.
 
-    `unread` is a deserializer that yields one function, which reads with the one that it is given.
+    The inputs have different deserializers. So `unread` reads nothing itself: it yields a function
+    that takes the right deserializer for the partition, and returns the records.
     """
     sc, inputs = stages[0].ctx, [stage._prev_jrdd for stage in stages]
     starts = list(accumulate((jrdd.partitions().size() for jrdd in inputs), initial=0))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -12,14 +13,14 @@ from zc_serializer.rows.converters import Conversion, compile_type, kind_of, par
 
 
 def _arrow_kind(data_type: Any, kind: str) -> str:
-    """PySpark renames or refuses fields that share a name."""
+    """Leaves a struct to PySpark if it has no fields, or two of one name."""
     is_odd = kind == "STRUCT" and not 0 < len(data_type.names) == len(set(data_type.names))
     return "OTHER" if is_odd else kind
 
 
 def _unknown_part(data_type: Any) -> Any:
     kind = _arrow_kind(data_type, kind_of(data_type))
-    parts = parts_of(data_type) if kind in ("ARRAY", "MAP", "STRUCT") else []
+    parts = parts_of(data_type, kind)
     unknown = (found for part, _ in parts if (found := _unknown_part(part)) is not None)
     return data_type if kind == "OTHER" else next(unknown, None)
 
@@ -33,7 +34,8 @@ def from_arrow(data_type: Any, as_bytes: bool, counts: Counter[str]) -> Callable
     def kind(own: Any, usual: str) -> str:
         return "BYTEARRAY" if usual == "BINARY" and not as_bytes else _arrow_kind(own, usual)
 
-    conversion = Conversion(lambda *_: NotImplemented, kind, lambda *_: True)  # never by the value
+    # PySpark converts a whole column or none of it, so no function for one value is needed.
+    conversion = Conversion(lambda *_: NotImplemented, kind, lambda *_: True)
     converter = compile_type(conversion, data_type, counts).converter()
     stock, reason = row_types.from_arrow(data_type, as_bytes), _reason(data_type)
 
@@ -49,7 +51,7 @@ def from_arrow(data_type: Any, as_bytes: bool, counts: Counter[str]) -> Callable
 
 
 class ToArrow:
-    """Builds a column level by level. PySpark takes any part of it that holds an unusual value."""
+    """Builds an Arrow array. PySpark converts any child array that holds a value the C cannot."""
 
     def __init__(
         self,
@@ -59,24 +61,24 @@ class ToArrow:
         counts: Counter[str],
         nullable: bool = True,
     ) -> None:
-        # A null in a part that may have none is its parent's to find, or stands for a null parent.
+        # The C calls this for no None: the parent checks whether a part may be null.
         def stock(own: Any, _: bool) -> row_types.Convert:
-            return row_types.for_arrow(own, True, int_to_decimal)
+            return row_types.for_arrow(own, True, int_to_decimal) or (lambda value: value)
 
         kind = _arrow_kind(data_type, kind_of(data_type))
-        conversion = Conversion(stock, _arrow_kind, lambda _, may_be_null: may_be_null)
-        self._converter = compile_type(conversion, data_type, counts).converter()
-        self._stock = row_types.for_arrow(data_type, nullable, int_to_decimal)
+        self._stock = cache(partial(row_types.for_arrow, data_type, nullable, int_to_decimal))
         self._type, self._counts, self._is_map = arrow_type, counts, kind == "MAP"
         self._is_large = arrow_type in (pa.large_string(), pa.large_binary())
         self._reason = reason_for(data_type, "OTHER" if kind in ("OTHER", "DECIMAL") else "")
-        self._children: list[ToArrow] = []
-        if kind in ("ARRAY", "MAP", "STRUCT"):
-            fields = arrow_type.field(0).type if self._is_map else arrow_type
-            self._children = [
-                ToArrow(part, fields.field(at).type, int_to_decimal, counts, may_be_null)
-                for at, (part, may_be_null) in enumerate(parts_of(data_type))
-            ]
+        fields = arrow_type.field(0).type if self._is_map else arrow_type
+        self._children: list[ToArrow] = [
+            ToArrow(part, fields.field(at).type, int_to_decimal, counts, may_be_null)
+            for at, (part, may_be_null) in enumerate(parts_of(data_type, kind))
+        ]
+        conversion = Conversion(stock, _arrow_kind, lambda _, may_be_null: may_be_null)
+        children = [child._converter for child in self._children]
+        compiled = compile_type(conversion, data_type, counts, nullable, children=children)
+        self._converter: Any = compiled.converter()
 
     def __call__(self, values: list[Any]) -> Any:
         """None if PySpark must convert the whole column, and perhaps raise its error."""
@@ -104,6 +106,7 @@ class ToArrow:
     def _part(self, values: list[Any]) -> Any:
         if (array := self._build(values)) is None:
             self._counts[self._reason] += len(values)
-            converted = [None if value is None else self._stock(value) for value in values]
-            array = pa.array(converted, type=self._type)
+            if convert := self._stock():
+                values = [None if value is None else convert(value) for value in values]
+            array = pa.array(values, type=self._type)
         return array

@@ -48,13 +48,13 @@ def kind_of(data_type: Any) -> str:
     return kind if row_types.is_unedited(data_type) else "OTHER"
 
 
-def parts_of(data_type: Any) -> list[tuple[Any, bool]]:
-    """The types in a container, and whether each may be null."""
-    if isinstance(data_type, types.ArrayType):
+def parts_of(data_type: Any, kind: str) -> list[tuple[Any, bool]]:
+    """The types in a container, and whether each may be null. Empty for any other kind."""
+    if kind == "ARRAY":
         return [(data_type.elementType, data_type.containsNull)]
-    if isinstance(data_type, types.MapType):
+    if kind == "MAP":
         return [(data_type.keyType, False), (data_type.valueType, data_type.valueContainsNull)]
-    return [(field.dataType, field.nullable) for field in data_type.fields]
+    return [(own.dataType, own.nullable) for own in data_type.fields] if kind == "STRUCT" else []
 
 
 def reason_for(data_type: Any, kind: str) -> str:
@@ -68,14 +68,14 @@ def reason_for(data_type: Any, kind: str) -> str:
 
 
 class Conversion(NamedTuple):
-    """One of a Converter's methods, as PySpark does it."""
+    """What `compile_type` must know of PySpark's function for one of a Converter's methods."""
 
     stock: Callable[[Any, bool], Convert]
-    """Takes a type, and whether it may be null."""
+    """From a type, and whether it may be null, to PySpark's function for its values."""
     kind: Callable[[Any, str], str]
-    """Takes a type and its usual kind."""
+    """From a type and its `kind_of` to the kind to compile. KEEP leaves values as they are."""
     takes_null: Callable[[str, bool], bool]
-    """Takes a kind, and whether it may be null. Whether None needs no call of `stock`."""
+    """From a kind, and whether it may be null, to whether the C accepts None without `stock`."""
 
 
 def _if_needed(data_type: Any, kind: str) -> str:
@@ -117,10 +117,14 @@ def compile_type(
     counts: Counter[str],
     nullable: bool = True,
     stock: Convert | None = None,
+    children: list[Any] | None = None,
 ) -> Compiled:
-    """`stock` is PySpark's converter of the whole type, if it has been made already."""
+    """A caller that has them passes `stock`, PySpark's converter of the whole type, and
+    `children`, the Converters of its parts."""
     kind = conversion.kind(data_type, kind_of(data_type))
-    parts = parts_of(data_type) if kind in ("ARRAY", "MAP", "STRUCT") else []
+    if children is None:
+        parts = parts_of(data_type, kind)
+        children = [compile_type(conversion, own, counts, null).converter() for own, null in parts]
     reason = ""
 
     def left_to_stock(value: Any) -> Any:
@@ -134,7 +138,7 @@ def compile_type(
         _number_of(kind),
         conversion.takes_null(kind, nullable),
         left_to_stock,
-        tuple(compile_type(conversion, part, counts, null).converter() for part, null in parts),
+        tuple(children),
         tuple(data_type.names) if kind == "STRUCT" else (),
     )
 

@@ -24,13 +24,13 @@ _TRIES = 3
 class Unavailable(Exception):
     """The exchange space cannot do this now. What it already holds is unharmed."""
 
-    @property
-    def reason(self) -> str:
-        return self.args[0] if self.args and isinstance(self.args[0], str) else str(self)
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class Request:
-    """Sent at once, so that the agent works on it until the answer is wanted."""
+    """Is sent when it is made, so that the agent can work on it before `answer` is called."""
 
     def __init__(self, dirs: ExecutorDirs, verb: str, **arguments: Any) -> None:
         self._dirs = dirs

@@ -2,23 +2,19 @@
 
 import os
 import signal
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import IO, Any, NoReturn
+from typing import IO, Any
 
 from pyspark import BarrierTaskContext, TaskContext, cloudpickle
-from pyspark.serializers import (
-    CloudPickleSerializer,
-    NoOpSerializer,
-    Serializer,
-    pack_long,
-    write_with_length,
-)
+from pyspark.serializers import CloudPickleSerializer, NoOpSerializer, Serializer
 
 from _spark_plugin.requeue import Requeue
 from _spark_plugin.version import with_version_check
 from zc_serializer.cache import frames
+from zc_serializer.image.reductions import Raising
 from zc_serializer.shuffle.handle import MARK
 from zc_serializer.shuffle.reader import ShuffleReader
 from zc_serializer.shuffle.writer import ShuffleWriter
@@ -28,6 +24,8 @@ from zc_serializer.space.worker.writer import ChunkWriter
 from zc_serializer.spark.cache_serializer import CacheSerializer
 
 _UNWIND_SECONDS = 3
+_KEY = struct.Struct("!q")  # a reducer's number, as the JVM reads it
+_ZERO_KEY = struct.pack("!iq", _KEY.size, 0)  # with its length
 
 
 @dataclass
@@ -51,7 +49,7 @@ class MapSide:
         # Without a hash seed, portable_hash has an error to raise.
         in_c = self.is_portable_hash and "PYTHONHASHSEED" in os.environ
         for reducer, handle in writer.write(records, self.function, in_c):
-            yield pack_long(reducer)
+            yield _KEY.pack(reducer)
             yield handle
             del handle
         self.counts.add(writer.counts)
@@ -80,12 +78,13 @@ class ReduceSide(Serializer):
         return reader.read(chain(iter([first]), elements))
 
     def _fail_task(self, error: ChunkLost) -> None:
-        """As a fetch failure does, whatever the user's function makes of the error.
+        """Fails the task, as on a fetch failure, even if the user's function catches the error.
 
-        After a bare `except:` the task would succeed with records missing, but it cannot without
-        sending its accumulators. RDD.pipe reads in a thread, and would wait for ever.
+        After a bare `except:` the task would succeed with records missing. So a value that raises
+        when pickled goes into an accumulator, which the task must send before it can succeed. The
+        alarm ends a worker that hangs, as under RDD.pipe, which reads in another thread.
         """
-        self.counts.add({_Unsendable(error): 1})
+        self.counts.add({Raising(error): 1})
         if task := TaskContext.get():
             Requeue(task, isinstance(task, BarrierTaskContext)).now(str(error))
         signal.alarm(_UNWIND_SECONDS)
@@ -112,15 +111,7 @@ class _KeyedStream:
 
     def write(self, data: Any) -> None:
         if len(data) and not self._unwritten:
-            write_with_length(pack_long(0), self._stream)
+            self._stream.write(_ZERO_KEY)
             self._unwritten = 4 + int.from_bytes(data[:4], "big")
         self._unwritten -= len(data)
         self._stream.write(data)
-
-
-class _Unsendable:
-    def __init__(self, error: ChunkLost) -> None:
-        self._error = error
-
-    def __reduce__(self) -> NoReturn:
-        raise self._error

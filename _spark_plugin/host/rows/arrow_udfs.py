@@ -5,19 +5,31 @@ Those steps are left to stock.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from _spark_plugin.host import udfs, worker
 from _spark_plugin.host.eval_types import EvalType
-from _spark_plugin.host.features import Feature, around, module, version
+from _spark_plugin.host.features import Feature, around, module
+from _spark_plugin.host.rows import row_types
+from _spark_plugin.host.rows.grouped import variables
+from _spark_plugin.host.rows.versions import CHECKED, at_least
 from _spark_plugin.host.worker import Command, Step
 
+_CONVERSIONS = {
+    "sql.conversion:ArrowTableToRowsConversion._create_converter": (
+        "none_on_identity binary_as_bytes"
+    ),
+    "sql.conversion:LocalDataToArrowConversion._create_converter": (
+        "nullable none_on_identity int_to_decimal_coercion_enabled"
+    ),
+    "worker:LocalDataToArrowConversion.convert": "",
+}
 ARROW = Feature(
     "rows of Arrow-optimized UDFs",
     "Arrow-optimized UDFs convert rows as on stock",
-    {"worker:read_single_udf": ""},
+    {"worker:read_single_udf": "", **(_CONVERSIONS if at_least(4, 1) else {})},
+    versions=CHECKED,
 )
 Columns = list[list[Any]]
 ToArrow = Callable[[list[Any]], Any]
@@ -26,7 +38,7 @@ ToArrow = Callable[[list[Any]], Any]
 
 class Converters(Protocol):
     def from_arrow(self, types: list[Any], as_bytes: bool) -> Callable[[Any], Columns]:
-        """Takes a batch."""
+        """Returns a function from an Arrow batch to its columns, as lists of Python values."""
 
     def to_arrow(self, data_type: Any, arrow_type: Any, int_to_decimal: bool) -> ToArrow: ...
     def count(self, rows: int) -> None: ...
@@ -45,43 +57,52 @@ class _Loop(NamedTuple):
     """Gives each UDF's results, with their Arrow type and their Spark type."""
 
 
-_read: list[Any] = []  # what read_single_udf has given for the step that is being read
-_udtf: tuple[Step, "_Tables"] | None = None
-
-
 def convert_with(step: Step, converters: Converters) -> None:
-    """For before the step is read."""
-    global _udtf
-    wraps = {"worker:read_single_udf": around(_noting), "worker:LocalDataToArrowConversion": _own}
-    if version() < "4.1":
+    """Call this before `step.read()`."""
+    wraps = {
+        "worker:read_single_udf": around(_noting),
+        "worker:LocalDataToArrowConversion": _with_tables,
+    }
+    if not at_least(4, 1):
         converters.through_pandas()
     elif ARROW.install(wraps) and step.eval_type == EvalType.ARROW_BATCHED:
+        step.arrow_state = []
         step.refine = functools.partial(_converting, step, converters)
     elif ARROW.is_on:
-        _udtf = step, _Tables(converters)
+        step.arrow_state = _Tables(converters)
+
+
+def _state() -> Any:
+    """A list of what `read_single_udf` has returned so far, a UDTF's `_Tables`, or None."""
+    return worker.current and worker.current.arrow_state
 
 
 def _noting(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    udf, step = stock(*args, **kwargs), worker.current
-    if step and step.refine and step.eval_type == EvalType.ARROW_BATCHED:
-        _read.append(udf)
+    udf = stock(*args, **kwargs)
+    if isinstance(read := _state(), list):
+        read.append(udf)
     return udf
 
 
 def _converting(step: Step, converters: Converters, command: Command) -> Command:
-    read, _read[:] = _read[:], []
-    if type(command.deserializer).__name__ == "ArrowBatchUDFSerializer":
-        loop, command = _of_4_1(command)
-    elif version() != "4.1" and not step.arguments["runner_conf"].use_legacy_pandas_udf_conversion:
-        loop = _of_4_2(command, read, step.arguments)
-    else:
-        converters.through_pandas()
+    read, step.arrow_state = step.arrow_state, None
+    try:
+        if type(command.deserializer).__name__ == "ArrowBatchUDFSerializer":
+            loop, command = _of_4_1(command)
+        elif at_least(4, 2) and not step.arguments["runner_conf"].use_legacy_pandas_udf_conversion:
+            loop = _of_4_2(command, read, step.arguments)
+        else:
+            converters.through_pandas()
+            return command
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        # `needs` cannot name the variables of a closure, or the attributes of an instance.
+        ARROW.refuse(f"its Arrow-optimized UDFs differ: {error!r}")
         return command
     return command._replace(function=_over_batches(loop, converters))
 
 
 def _of_4_2(command: Command, read: list[Any], arguments: dict[str, Any]) -> _Loop:
-    held, conf = inspect.getclosurevars(command.function).nonlocals, arguments["runner_conf"]
+    held, conf = variables(command.function), arguments["runner_conf"]
     evaluate = held["_evaluate_batch_udf"]
     each = [(*info[:4], udf[3]) for info, udf in zip(held["udf_infos"], read, strict=True)]
 
@@ -97,16 +118,17 @@ def _of_4_2(command: Command, read: list[Any], arguments: dict[str, Any]) -> _Lo
 
 
 def _of_4_1(command: Command) -> tuple[_Loop, Command]:
-    """Its serializer does the converting, so plain ones take its place."""
-    serializers, stock, function = module("sql.pandas.serializers"), command[2], command.function
+    """In 4.1 the serializer converts the values, so it is swapped for one that passes batches."""
+    serializers, stock = module("sql.pandas.serializers"), command.deserializer
+    dump_arrays = serializers.ArrowStreamArrowUDFSerializer.dump_stream
 
     def call(columns: Columns) -> Any:
-        packed = next(function(0, [columns]))
+        packed = next(command.function(0, [columns]))
         return [packed] if type(packed[0]) is list else packed
 
     def dump_stream(batches: Iterable[Any], stream: Any) -> None:
         columns = ([(column, column.type) for column in batch.columns] for batch in batches)
-        serializers.ArrowStreamArrowUDFSerializer.dump_stream(stock, columns, stream)
+        dump_arrays(stock, columns, stream)
 
     settings = stock._binary_as_bytes, stock._int_to_decimal_coercion_enabled, stock._safecheck
     plain = command._replace(deserializer=serializers.ArrowStreamSerializer())
@@ -124,9 +146,7 @@ def _over_batches(loop: _Loop, converters: Converters) -> Callable[[int, Any], I
             to_arrow[udf] = converters.to_arrow(data_type, arrow_type, loop.int_to_decimal)
         if (array := to_arrow[udf](results)) is not None:
             return array
-        convert = module("sql.conversion").LocalDataToArrowConversion._create_converter(
-            data_type, none_on_identity=True, int_to_decimal_coercion_enabled=loop.int_to_decimal
-        )
+        convert = row_types.for_arrow(data_type, True, loop.int_to_decimal)
         converted = [convert(result) for result in results] if convert else results
         try:
             return pa.array(converted, type=arrow_type)
@@ -143,7 +163,11 @@ def _over_batches(loop: _Loop, converters: Converters) -> Callable[[int, Any], I
 
 
 class _Tables:
-    """Makes a table of each call's rows, which stock starts from the schema each time."""
+    """Converts the rows of each call of a UDTF to an Arrow table.
+
+    Stock builds its converters again for every call. Here it converts the first call's rows, which
+    gives the Arrow schema, and after that only the rows that the C cannot.
+    """
 
     def __init__(self, converters: Converters) -> None:
         self._converters = converters
@@ -164,10 +188,12 @@ class _Tables:
         return table
 
 
-def _own(stock: Any) -> type:
+def _with_tables(stock: Any) -> type:
+    """The worker's LocalDataToArrowConversion, whose `convert` asks the step's `_Tables`."""
+
     def convert(*args: Any) -> Any:
-        if _udtf and _udtf[0] is worker.current:
-            return _udtf[1].convert(stock.convert, *args)
+        if isinstance(tables := _state(), _Tables):
+            return tables.convert(stock.convert, *args)
         return stock.convert(*args)
 
     return type(stock.__name__, (stock,), {"convert": staticmethod(convert)})

@@ -10,6 +10,7 @@ from pyspark.sql.types import StructType
 
 from _spark_plugin.host.features import Feature, around
 from _spark_plugin.host.rows.row_types import Convert
+from _spark_plugin.host.rows.versions import CHECKED
 
 _SESSION = "sql.session:SparkSession"
 FROM_PYTHON = Feature(
@@ -21,15 +22,17 @@ FROM_PYTHON = Feature(
         f"{_SESSION}._createFromLocal": "_create_converter _inferSchemaFromList",
         f"{_SESSION}._inferSchemaFromList": "data reduce _merge_type",
     },
+    versions=CHECKED,
 )
 
 
 class Converters(Protocol):
-    """Each converter can be pickled, and is not affected by a later change to its type."""
+    def converter(self, method: str, data_type: Any, stock: Convert | None) -> Convert:
+        """`method` is verify, to_tuple or to_internal, and `stock` is PySpark's function for it.
 
-    def verifier(self, data_type: Any, stock: Convert) -> Convert: ...
-    def to_tuple(self, struct: Any, stock: Convert) -> Convert: ...
-    def to_internal(self, struct: Any) -> Convert: ...
+        The result can be pickled, and is not affected by a later change to the type.
+        """
+
     def counter(self) -> Callable[[Iterable[Any]], Iterator[Any]]: ...
     def representatives(self, rows: list[Any]) -> list[Any]:
         """Fewer rows, from which the same schema is inferred."""
@@ -39,7 +42,7 @@ _current: ContextVar[Converters | None] = ContextVar("converters", default=None)
 
 
 def install(converters_of: Callable[[Any], Converters | None]) -> None:
-    """`converters_of` takes a SparkSession, and gives None for stock's way."""
+    """`converters_of` takes a SparkSession, and returns None to leave its rows to PySpark."""
 
     def create(stock: Any, session: Any, data: Any, schema: Any, *args: Any, **kwargs: Any) -> Any:
         token = _current.set(own := converters_of(session))
@@ -69,23 +72,23 @@ def install(converters_of: Callable[[Any], Converters | None]) -> None:
 
 
 def _converting(struct: Any) -> Any:
-    """For a StructType that the user does not hold yet."""
+    """Replaces this instance's `toInternal`, so it must not be a StructType that the user holds."""
     if (own := _current.get()) and "toInternal" not in vars(struct):
-        struct.toInternal = own.to_internal(struct)
+        struct.toInternal = own.converter("to_internal", struct, None)
     return struct
 
 
 def _verifier(stock: Any, data_type: Any, *args: Any, **kwargs: Any) -> Any:
     verify, own = stock(data_type, *args, **kwargs), _current.get()
-    return own.verifier(data_type, verify) if own else verify
+    return own.converter("verify", data_type, verify) if own else verify
 
 
 def _to_tuple(stock: Any, struct: Any) -> Any:
-    """An inferred schema is first seen here."""
+    """Also the first place to see an inferred schema, so its `toInternal` is replaced here."""
     convert, own = stock(struct), _current.get()
     if not own or type(struct) is not StructType:
         return convert
-    return own.to_tuple(_converting(struct), convert)
+    return own.converter("to_tuple", _converting(struct), convert)
 
 
 def _infer(stock: Any, session: Any, data: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,9 +17,10 @@ from typing import Any
 from pyspark.serializers import BatchedSerializer
 
 from _spark_plugin import collector
-from _spark_plugin.host.features import Feature, module, version
+from _spark_plugin.host.features import Feature, around, module
+from _spark_plugin.host.rows.versions import CHECKED, at_least
 
-_MODULE = "sql.dataframe" if version().startswith("3.") else "sql.classic.dataframe"
+_MODULE = "sql.classic.dataframe" if at_least(4, 0) else "sql.dataframe"
 _CLASS = f"{_MODULE}:DataFrame"
 TO_PYTHON = Feature(
     "rows from a DataFrame",
@@ -30,15 +31,14 @@ TO_PYTHON = Feature(
         f"{_CLASS}.rdd": "_jdf javaToPython",
         "traceback_utils:SCCallSiteSync.__init__": "_call_site",
     },
+    versions=CHECKED,
 )
 JVM_PICKLER = Feature(
-    "the JVM's pickler of rows",
-    "the JVM pickles rows at stock's speed",
-    versions=("3.5", "4.0", "4.1", "4.2", "4.3"),
+    "the JVM's pickler of rows", "the JVM pickles rows at stock's speed", versions=CHECKED
 )
 
 Unpickler = Callable[[Any], Any]
-"""Takes a SparkSession, and gives the serializer that loads its frames, or None for stock's way."""
+"""From a SparkSession to the serializer that loads its rows, or None to leave them to PySpark."""
 
 _picklers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _compiling = threading.Lock()
@@ -46,44 +46,41 @@ _compiling = threading.Lock()
 
 def install(unpickler_of: Unpickler) -> None:
     def serializer_of(frame: Any) -> Any:
-        # With no length of batch, `zip` cuts both sides anew. Stock counts on equal frames.
+        # The JVM's batches end at other rows than on stock, and `zip` pairs batches. An unknown
+        # batch size makes `zip` batch both sides again.
         unpickler = unpickler_of(frame.sparkSession)
         return unpickler and BatchedSerializer(unpickler, BatchedSerializer.UNKNOWN_BATCH_SIZE)
 
     TO_PYTHON.install(
         {
-            f"{_CLASS}.collect": functools.partial(_collect, serializer_of),
-            f"{_CLASS}.toLocalIterator": functools.partial(_to_local_iterator, serializer_of),
+            f"{_CLASS}.collect": around(functools.partial(_collect, serializer_of)),
+            f"{_CLASS}.toLocalIterator": around(
+                functools.partial(_to_local_iterator, serializer_of)
+            ),
             f"{_CLASS}.rdd": functools.partial(_rdd, serializer_of),
         }
     )
 
 
-def _collect(serializer_of: Callable[[Any], Any], stock: Any) -> Any:
-    @functools.wraps(stock)
-    def collect(self: Any) -> Any:
-        if not (serializer := serializer_of(self)):
-            return stock(self)
-        with _call_site(self, "collect"):
-            socket = _jvm_method(self, "collectToPython")()
-        loaded = module(_MODULE)._load_from_socket(socket, serializer)
-        is_closed_by_us = isinstance(loaded, AbstractContextManager)
-        with loaded if is_closed_by_us else nullcontext(loaded) as rows, collector.paused():
-            return list(rows)
-
-    return collect
+def _collect(serializer_of: Callable[[Any], Any], stock: Any, self: Any) -> Any:
+    if not (serializer := serializer_of(self)):
+        return stock(self)
+    with _call_site(self, "collect"):
+        socket = _jvm_method(self, "collectToPython")()
+    loaded = module(_MODULE)._load_from_socket(socket, serializer)
+    is_closed_by_us = isinstance(loaded, AbstractContextManager)
+    with loaded if is_closed_by_us else nullcontext(loaded) as rows, collector.paused():
+        return list(rows)
 
 
-def _to_local_iterator(serializer_of: Callable[[Any], Any], stock: Any) -> Any:
-    @functools.wraps(stock)
-    def toLocalIterator(self: Any, prefetchPartitions: bool = False) -> Any:
-        if not (serializer := serializer_of(self)):
-            return stock(self, prefetchPartitions)
-        with _call_site(self, "toLocalIterator"):
-            socket = _jvm_method(self, "toPythonIterator")(prefetchPartitions)
-        return module(_MODULE)._local_iterator_from_socket(socket, serializer)
-
-    return toLocalIterator
+def _to_local_iterator(
+    serializer_of: Callable[[Any], Any], stock: Any, self: Any, prefetchPartitions: bool = False
+) -> Any:
+    if not (serializer := serializer_of(self)):
+        return stock(self, prefetchPartitions)
+    with _call_site(self, "toLocalIterator"):
+        socket = _jvm_method(self, "toPythonIterator")(prefetchPartitions)
+    return module(_MODULE)._local_iterator_from_socket(socket, serializer)
 
 
 def _rdd(serializer_of: Callable[[Any], Any], stock: Any) -> Any:
@@ -103,10 +100,10 @@ def _rdd(serializer_of: Callable[[Any], Any], stock: Any) -> Any:
 
 
 def _call_site(frame: Any, action: str) -> Any:
-    """PySpark names a job for the caller of its own outermost function, which may be this one."""
+    """Names the job after the user's line in Spark's UI, where PySpark would name this file."""
     site = module("traceback_utils").SCCallSiteSync(frame._sc)
     if site._call_site.startswith(f"__init__ at {__file__}:"):
-        user = sys._getframe(1).f_back or sys._getframe(1)
+        user = sys._getframe(2).f_back or sys._getframe(2)  # the caller of `around`'s wrapper
         site._call_site = f"{action} at {user.f_code.co_filename}:{user.f_lineno}"
     return site
 
@@ -115,7 +112,7 @@ def _jvm_method(frame: Any, name: str) -> Any:
     from py4j.java_gateway import JavaObject
     from py4j.protocol import Py4JError
 
-    # Once for each JVM. Py4J would take a second class of the same name for the first.
+    # Compiled once for each JVM, since Py4J would confuse two classes of the same name.
     with _compiling:
         if (gateway := frame._sc._gateway) not in _picklers and JVM_PICKLER.install():
             try:
@@ -128,13 +125,12 @@ def _jvm_method(frame: Any, name: str) -> Any:
 
 
 def _compile(jvm: Any) -> Any:
-    minor = version()
     conf = "dataset.sparkSession().sessionState().conf()"
     text = string.Template(Path(__file__).with_name("RowPickler.java").read_text()).safe_substitute(
-        DATASET=f"org.apache.spark.sql{'.classic' * (minor >= '4.0')}.Dataset",
-        SOURCE="new scala.util.Right(source)" if minor >= "4.0" else "source",
-        AS_BYTES=f"{conf}.pysparkBinaryAsBytes()" if minor >= "4.1" else "false",
-        TO_JAVA=", asBytes" * (minor >= "4.1") + ", scala.Option.empty()" * (minor >= "4.3"),
+        DATASET=f"org.apache.spark.sql{'.classic' * at_least(4, 0)}.Dataset",
+        SOURCE="new scala.util.Right(source)" if at_least(4, 0) else "source",
+        AS_BYTES=f"{conf}.pysparkBinaryAsBytes()" if at_least(4, 1) else "false",
+        TO_JAVA=", asBytes" * at_least(4, 1) + ", scala.Option.empty()" * at_least(4, 3),
     )
     codegen = "org.apache.spark.sql.catalyst.expressions.codegen"
     no_comments = jvm.PythonUtils.toScalaMap({})

@@ -8,16 +8,18 @@ from _spark_plugin.host import worker
 from _spark_plugin.host.eval_types import EvalType
 from _spark_plugin.host.features import Feature, around, module
 from _spark_plugin.host.rows.row_types import Convert
+from _spark_plugin.host.rows.versions import CHECKED
 
 PICKLED = Feature(
     "rows of pickled UDFs",
     "pickled UDFs convert rows as on stock",
     {"worker:_parse_datatype_json_string": "", "worker:BatchedSerializer": ""},
+    versions=CHECKED,
 )
 
 
 def convert_with(step: worker.Step, unpickler: Any, to_internal: Callable[[Any], Convert]) -> None:
-    """For before the step is read. `unpickler` is the serializer that loads a frame of rows."""
+    """Call this before `step.read()`. `unpickler` is the serializer that loads a batch of rows."""
 
     def converting(return_type: Any) -> Any:
         if not return_type.needConversion() or type(return_type).__module__ != "pyspark.sql.types":

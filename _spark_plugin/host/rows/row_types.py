@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from _spark_plugin.host.features import Feature, module, version
+from _spark_plugin.host.features import Feature, module
+from _spark_plugin.host.rows.versions import CHECKED, at_least
 
 Convert = Callable[[Any], Any]
 
@@ -21,7 +22,7 @@ ROWS = Feature(
         "sql.types:Row.__getattr__": "__fields__ index",
         "sql.types:Row.__getitem__": "__fields__ index",
     },
-    versions=("3.5", "4.0", "4.1", "4.2", "4.3"),  # the C repeats what each does to each value
+    versions=CHECKED,
 )
 PICKLED_SCHEMA = "pyspark.sql.types", "_parse_datatype_json_string"
 PICKLED_ROW = "pyspark.sql.types", "_create_row_inbound_converter"
@@ -29,7 +30,7 @@ PICKLED_ROW = "pyspark.sql.types", "_create_row_inbound_converter"
 
 
 def install(accessors: Callable[[type], tuple[Any, Any]]) -> bool:
-    """`accessors(Row)` gives its new `__getattribute__` and `__getitem__`, and repeats itself."""
+    """`accessors(Row)` gives Row's new `__getattribute__` and `__getitem__`. It runs twice."""
 
     def own(which: int, stock: Any) -> Any:
         return accessors(module("sql.types").Row)[which]
@@ -43,8 +44,11 @@ def parse(json: str) -> Any:
 
 
 def is_unedited(data_type: Any) -> bool:
-    """Whether it converts as PySpark's source says. Users do patch `fromInternal`, and a
-    StructType keeps copies of what its fields said when they were added."""
+    """False if the user has changed the type, so that the C might not convert as it does.
+
+    Users patch `fromInternal` and `toInternal`. They also edit a StructType's fields in place,
+    which leaves its cached `names` and `_needConversion` out of date.
+    """
     types = module("sql.types")
     fields = data_type.fields if type(data_type) is types.StructType else []
     methods = (
@@ -76,7 +80,7 @@ def needs_to_tuple(data_type: Any) -> bool:
 
 
 def to_tuple_takes_null_collections() -> bool:
-    return version() >= "4.1"
+    return at_least(4, 1)
 
 
 def from_arrow(data_type: Any, binary_as_bytes: bool) -> Callable[[Any], list[Any]]:
@@ -89,9 +93,10 @@ def from_arrow(data_type: Any, binary_as_bytes: bool) -> Callable[[Any], list[An
     return (lambda column: [convert(value) for value in listed(column)]) if convert else listed
 
 
-def for_arrow(data_type: Any, nullable: bool, int_to_decimal: bool) -> Convert:
-    """Makes a value ready for `pyarrow.array`. From 4.1."""
-    convert: Convert = module("sql.conversion").LocalDataToArrowConversion._create_converter(
-        data_type, nullable, int_to_decimal_coercion_enabled=int_to_decimal
+def for_arrow(data_type: Any, nullable: bool, int_to_decimal: bool) -> Convert | None:
+    """Makes a value ready for `pyarrow.array`. None if all are ready as they are. From 4.1."""
+    stock = module("sql.conversion").LocalDataToArrowConversion
+    convert: Convert | None = stock._create_converter(
+        data_type, nullable, none_on_identity=True, int_to_decimal_coercion_enabled=int_to_decimal
     )
     return convert

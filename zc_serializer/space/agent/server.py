@@ -67,7 +67,7 @@ class Agent:
         return Owner(self._dirs.member, host, port)
 
     def _greeted(self) -> None:
-        if not self._peers.neighbours:  # a second member has come: do not wait a beat to meet it
+        if not self._peers.neighbours:  # probe the first other agent now, not at the next heartbeat
             self._membership.wake()
 
     def _sweep_forever(self) -> None:
@@ -88,10 +88,8 @@ class Agent:
                 reply, fd = (fallback.pack(error.reason), None), -1
             except Exception as error:
                 traceback.print_exc()
-                reply, fd = (
-                    (fallback.pack(f"The agent failed with {type(error).__name__}."), None),
-                    -1,
-                )
+                reason = f"The agent failed with {type(error).__name__}."
+                reply, fd = (fallback.pack(reason), None), -1
             if fd < 0:
                 connection.send(json.dumps(reply).encode())
                 return
@@ -136,7 +134,7 @@ class Agent:
         return None, self._copies.make({Chunk(*chunk) for chunk, _, _ in ranges}, fill)
 
     def on_lose(self, owner: Sequence[Any], attempt: int) -> Answer:
-        """Gets a map's shuffle files deleted: by hand, by their owner, or by way of the driver."""
+        """Deletes a map's shuffle files, or asks their owner to, through the driver if need be."""
         loser = Owner(*owner)
         if (neighbour := self._peers.neighbours.get(loser.member)) and neighbour.local_dirs:
             map_outputs.discard(neighbour.local_dirs, {attempt})
@@ -149,7 +147,7 @@ class Agent:
 
 
 def _vital(loop: Callable[[], None]) -> None:
-    """Runs a loop without which the agent had better be restarted."""
+    """Runs a loop in a thread. If it ends the agent exits, and the supervisor restarts it."""
 
     def run() -> None:
         try:
