@@ -1,14 +1,19 @@
 """Slow start for a DataFrame's rows, whose weight says nothing of the memory that a call needs.
 
-The first call gets a few rows, and each later one is scaled by how much of its room the last used.
-A size that has failed is remembered, since a refused allocation does not show in any peak.
+The first call gets a few rows, and each later one is scaled by the same `Cost` as in `SlowStart`.
+It differs from that class in these ways:
+
+- The cost leaves out what the first call has loaded, and any peak that fewer rows did not lower.
+- The size is set when a call ends, where `SlowStart` follows the room as that changes.
+- A call that exceeds its room at least halves the next.
+- A size that has failed is remembered, since a refused allocation does not show in any peak.
 """
 
 import math
 
 from spark_itask.runtime.sizing.size_search import UNLIMITED, RowSearch
 from spark_itask.runtime.sizing.sizer import SPEED_UP, Footprint, Sizer
-from spark_itask.runtime.sizing.slow_start import safe_step
+from spark_itask.runtime.sizing.slow_start import Cost
 
 FEW = 4
 PATIENCE = 64
@@ -65,20 +70,21 @@ class BatchSize(Sizer):
             self._limit, self._fitted, self._retrying = 2 * self._limit, 0, True
         self._row_weight, self.fixed_peak = call.weight / call.rows, min(self.fixed_peak, call.peak)
         kept = max(call.kept - self._loaded, 0)
-        cost = max(max(call.kept_before + call.peak, call.kept) - self._loaded - self.fixed_peak, 1)
-        self.density = min(cost, call.peak) / max(call.weight, 1)
-        if self._may_search and not call.is_first:  # whose time includes loading
-            self._learn_speed(call, cost)
-        factor = (room + kept) / cost
+        total = max(call.kept_before + call.peak, call.kept) - self._loaded - self.fixed_peak
+        cost = Cost(max(total, 1), kept, call.freed_most)
+        self.density = min(cost.total, call.peak) / max(call.weight, 1)
+        if self._may_search and not call.is_first:  # the first call's time includes loading
+            self._learn_speed(call, cost.total)
+        factor = cost.factor(room)
         if factor < 1:
-            return self._shrink(call, cost, factor)
-        step = safe_step(factor)
+            return self._shrink(call, cost.total, factor)
+        step = cost.step(room)
         if self._loaded > room // 16 and call.rows < 16 * FEW:
             # `_loaded` may be freed memory. A call that reuses it shows too low a peak.
             step = min(step, 2)
         self._most_fitted = max(self._most_fitted, call.rows)
         grown = call.rows * step
-        if not (call.freed_most or kept < room):
+        if not cost.may_grow(room):
             grown = min(math.ceil(grown), self._most_fitted)
         # A call that got only the last few rows of a batch must not lower the size.
         self._measured = int(max(grown, min(self._measured, call.rows * factor)))
