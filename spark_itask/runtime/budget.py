@@ -136,18 +136,21 @@ class MemoryBudget:
         """For work that cannot be cut: makes what room it can, and fails past the whole limit."""
         if self.pressed():
             self._refuse_beyond_limit(self.growth)
-            self._write_subject()
+            self._write_down_if_grown()
 
     @contextmanager
     def naming(self, subject: Callable[[], str | None]) -> Iterator[None]:
-        """Names what the block holds. After an error the name stays, for `cannot_fit`."""
+        """Names what this ITask holds during the block. After an error the name stays.
+
+        It does not replace `Task.subject`, which all the pipelined ITasks of a task share.
+        """
         outer, self._subject = self._subject, subject
-        self._write_subject()
+        self._write_down_if_grown()
         yield
         self._subject = outer
-        if self._written_at and self.task.write_subject:
+        if self._written_at:
             self._written_at = 0
-            self.task.write_subject(self.task.subject())
+            self.task.write_down(self.task.subject)
 
     def cannot_fit(self, limit: limits.Limit | None = None) -> CannotFitError:
         """Without a `limit`, it is for an allocation that has been refused."""
@@ -175,12 +178,11 @@ class MemoryBudget:
         counters.peaks[self.name] = max(counters.peaks[self.name], recent.peak_resident)
         self._sampled = time.monotonic()
 
-    def _write_subject(self) -> None:
-        """The watchdog may end a worker that has grown, and the next attempt then explains that."""
-        write = self.task.write_subject
-        if write and self._subject and self.growth > max(2 * self._written_at, self.room // 4):
+    def _write_down_if_grown(self) -> None:
+        """In case the watchdog ends this worker. Finding a name is slow, so it is done seldom."""
+        if self._subject and self.growth > max(2 * self._written_at, self.room // 4):
             self._written_at = self.growth
-            write(self._subject() or "")
+            self.task.write_down(self._subject)
 
     def _refuse_beyond_limit(self, growth: int) -> None:
         limit = self.worker.scheduler.limit

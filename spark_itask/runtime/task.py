@@ -75,9 +75,14 @@ class Task:
         self.counters.counts[function][counter] += amount  # type: ignore[assignment]
 
     def work_on(self, subject: Callable[[], str]) -> None:
+        """Names the rows that the task is starting on, for any later error."""
         self.subject = subject
+        self.write_down(subject)
+
+    def write_down(self, subject: Callable[[], str | None]) -> None:
+        """On a retry, saves a subject for the next attempt. Otherwise `subject` is not called."""
         if self.write_subject:
-            self.write_subject(subject())
+            self.write_subject(subject() or "")
 
     def log(self, message: str) -> None:
         """Writes to the executor's log. Outside Spark nobody has asked for one."""
