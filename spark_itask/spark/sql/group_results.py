@@ -5,6 +5,7 @@ layout are joined: the same labels and dtypes, for which stock's conversion goes
 Whatever cannot be held or joined goes through stock's conversion alone.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
@@ -16,6 +17,8 @@ from spark_itask.spark.sql.column_copies import CannotCopy, ColumnCopier
 
 LARGEST_RESULT = 256 << 10
 MOST_HELD = 2 << 20
+HOLD_SECONDS = 0.25
+"""The longest that a result waits for others, so that a slow function's output keeps flowing."""
 
 Conversion = Callable[[Any], list[pa.RecordBatch]]
 
@@ -56,12 +59,32 @@ class Results:
         self._size = 0
         self._count_joined, self._apart = count_joined, apart
 
-    def add(self, result: Any) -> Iterator[pa.RecordBatch]:
+    def of_calls(self, run: list[Any], call: Callable[[int], Any]) -> Iterator[pa.RecordBatch]:
+        """The rows that `call(position)` returns for each group of `run`, which is left empty."""
+        due = time.monotonic() + HOLD_SECONDS
+        failure: Exception | None = None
+        for position in range(len(run)):
+            try:
+                result = call(position)
+            except Exception as error:
+                failure = error  # comes after the earlier groups' rows, and after their errors
+                break
+            yield from self._add(result)
+            del result
+            if time.monotonic() > due:
+                yield from self._release()
+                due = time.monotonic() + HOLD_SECONDS
+        run.clear()
+        yield from self._release()
+        if failure is not None:
+            raise failure
+
+    def _add(self, result: Any) -> Iterator[pa.RecordBatch]:
         copy = None
         with suppress(MemoryError, RecursionError):
             copy = self._copier.copy(result)
         if copy is None or copy.layout not in self._accepted:
-            yield from self.release()
+            yield from self._release()
             yield from self._convert(result)
             if copy is not None:
                 self._accepted.add(copy.layout)
@@ -69,9 +92,9 @@ class Results:
             self._held.append(copy)
             self._size += copy.size
             if self._size > MOST_HELD:
-                yield from self.release()
+                yield from self._release()
 
-    def release(self) -> Iterator[pa.RecordBatch]:
+    def _release(self) -> Iterator[pa.RecordBatch]:
         held, self._held, self._size = self._held, [], 0
         batches = None
         if len(held) > 1:

@@ -7,7 +7,6 @@ group, in order.
 """
 
 import functools
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import repeat
@@ -29,8 +28,6 @@ LARGEST_GROUP = 256 << 10
 """In Arrow's bytes. A larger one is converted alone."""
 RUN_BYTES = 1 << 20
 RUN_GROUPS = 1000
-HOLD_SECONDS = 0.25
-"""How long results wait for others, so that a slow function's are not held up."""
 GROUPS_JOINED = "groups joined"
 RESULTS_JOINED = "results joined"
 
@@ -114,31 +111,22 @@ class _GroupedMap:
         if not large:
             self._task.work_on(str)
         inputs = self._convert_together(run) or map(self._convert_alone, run, repeat(large))
-        results, due = self._results, time.monotonic() + HOLD_SECONDS
-        failure: Exception | None = None
         counts = self._task.counters.counts[self._name]
         is_written = self._task.write_subject and not large
-        for at, rows in enumerate(lengths):
+
+        def call(at: int) -> Any:
             counts["calls"] += 1
-            counts["records"] += rows
+            counts["records"] += lengths[at]
             if is_written:
                 self._work_on(run[at])
             try:
-                result = self._call(next(inputs))
-            except Exception as error:
-                failure = error  # comes after the earlier groups' rows, and after their errors
+                return self._call(next(inputs))
+            except Exception:
                 if not large:
                     self._work_on(run[at])
-                break
-            yield from results.add(result)
-            del result
-            if time.monotonic() > due:
-                yield from results.release()
-                due = time.monotonic() + HOLD_SECONDS
-        run.clear()
-        yield from results.release()
-        if failure is not None:
-            raise failure
+                raise
+
+        return self._results.of_calls(run, call)
 
     def _convert_together(self, run: list[Group]) -> Iterator[tuple[Input, ...]] | None:
         """None if that fails: then a group that is at fault fails in its turn."""

@@ -6,7 +6,6 @@ The calls, and their order, are stock's. So is what the JVM gets: a batch for ea
 reads only the first row of an aggregate's batch.
 """
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, count
@@ -99,24 +98,13 @@ class _Aggregation:
         """`end` is the position of the group after the run. Leaves `run` empty."""
         self._task.work_on(str)
         inputs = self._convert_together(run) or (self._stock.to_columns([own]) for own in run)
-        results, due = self._results, time.monotonic() + limits.HOLD_SECONDS
-        failure: Exception | None = None
-        for position, batch in enumerate(run, end - len(run)):
-            self._in_hand.begin(position, whole=batch)
-            try:
-                result = self._evaluate(next(inputs))
-            except Exception as error:
-                failure = error  # comes after the earlier groups' rows, and after their errors
-                break
-            yield from results.add(result)
-            del result
-            if time.monotonic() > due:
-                yield from results.release()
-                due = time.monotonic() + limits.HOLD_SECONDS
-        run.clear()
-        yield from results.release()
-        if failure is not None:
-            raise failure
+        first = end - len(run)
+
+        def call(at: int) -> Result:
+            self._in_hand.begin(first + at, whole=run[at])
+            return self._evaluate(next(inputs))
+
+        return self._results.of_calls(run, call)
 
     def _convert_together(self, run: list[pa.RecordBatch]) -> Iterator[Columns] | None:
         """None if that fails: then a group that is at fault fails in its turn.

@@ -47,7 +47,7 @@ FLAGS = [
 
 @pytest.fixture(autouse=True)
 def _no_deadline(monkeypatch):
-    monkeypatch.setattr(groups, "HOLD_SECONDS", 1e9)
+    monkeypatch.setattr(group_results, "HOLD_SECONDS", 1e9)
 
 
 def numbers(count, rows=3):
@@ -277,7 +277,7 @@ def test_few_bytes_of_results_are_held_however_few_their_rows():
 
 
 def test_a_slow_functions_results_do_not_wait_for_others(monkeypatch):
-    monkeypatch.setattr(groups, "HOLD_SECONDS", -1)
+    monkeypatch.setattr(group_results, "HOLD_SECONDS", -1)
     assert compare(lambda: lambda rows: rows, NUMBERS, numbers(9)).batches == 9
 
 

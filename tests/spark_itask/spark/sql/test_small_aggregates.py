@@ -21,7 +21,7 @@ from _spark_plugin.host.eval_types import EvalType
 from _spark_plugin.host.rows.aggregated import SMALL_AGGREGATES
 from _spark_plugin.host.worker import Command
 from spark_itask.runtime.task import Task
-from spark_itask.spark.sql import aggregate_inputs, groups, small_aggregates
+from spark_itask.spark.sql import aggregate_inputs, group_results, groups, small_aggregates
 from spark_itask.spark.sql.groups import GROUPS_JOINED, RESULTS_JOINED
 from tests.differential import columns
 from tests.differential.grouped import last, telling_columns
@@ -44,7 +44,7 @@ DOUBLE, STRING, LONGS = T.DoubleType(), T.StringType(), T.ArrayType(T.LongType()
 
 @pytest.fixture(autouse=True)
 def _no_deadline(monkeypatch):
-    monkeypatch.setattr(groups, "HOLD_SECONDS", 1e9)
+    monkeypatch.setattr(group_results, "HOLD_SECONDS", 1e9)
 
 
 def with_bounds(batches, before, after):
@@ -337,7 +337,7 @@ def test_a_large_group_holds_no_more_memory_than_on_stock(form, arrow):
 
 
 def test_a_slow_functions_values_do_not_wait_for_others(monkeypatch):
-    monkeypatch.setattr(groups, "HOLD_SECONDS", -1)
+    monkeypatch.setattr(group_results, "HOLD_SECONDS", -1)
     assert not compare(returning(float, DOUBLE), "aggregate", numbers(9)).counts[RESULTS_JOINED]
 
 
