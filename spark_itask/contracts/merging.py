@@ -12,7 +12,7 @@ from _spark_plugin import collector
 from spark_itask import kernel
 from spark_itask.errors import BrokenPromiseError, brief
 from spark_itask.runtime.scale_loop import ScaleLoop
-from spark_itask.spill.buckets import Bucket, Buckets, by_hash
+from spark_itask.spill.buckets import Bucket, Buckets, ByKey
 from spark_itask.spill.merge_by_key import merge_by_key
 from spark_itask.spill.packed_runs import PackedRuns, Row
 from spark_itask.spill.sorted_runs import SortedRuns
@@ -80,7 +80,7 @@ class MergeTable:
         """Puts pairs straight on disk, after any that are there."""
         if self._failure:
             raise self._failure
-        self._buckets = self._buckets or Buckets(self._loop, by_hash(None))
+        self._buckets = self._buckets or Buckets(self._loop, ByKey())
         with collector.paused():
             self._buckets.extend(pairs)
 

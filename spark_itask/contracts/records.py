@@ -10,7 +10,7 @@ from typing import Any
 from spark_itask import kernel
 from spark_itask.runtime.record_format import Boundary, RecordFormat
 from spark_itask.runtime.scale_loop import ScaleLoop
-from spark_itask.spill.buckets import HashPartitioner, by_value
+from spark_itask.spill.buckets import ByKey, HashPartitioner
 from spark_itask.spill.sorted_runs import Merger, by_key
 
 Selector = Callable[[Any], Any] | str | Sequence[str]
@@ -40,7 +40,7 @@ class Records(RecordFormat):
     """Plain records. Column names select the fields of a Row or a dict."""
 
     def key(self, selector: Selector) -> Key:
-        return Key(by_value(_getter(selector)), _getter(selector))
+        return Key(ByKey(_getter(selector)), _getter(selector))
 
     def boundary(self, selector: Selector) -> Boundary:
         return Boundary(value := _getter(selector), value, partial(map, value))

@@ -18,7 +18,7 @@ from spark_itask.operators.stored_values import StoredValues, has_stored_ranges,
 from spark_itask.runtime.record_format import RecordFormat
 from spark_itask.runtime.scale_loop import ScaleLoop
 from spark_itask.runtime.task import Task
-from spark_itask.spill.buckets import Bucket, Buckets, by_hash
+from spark_itask.spill.buckets import Bucket, Buckets, ByKey
 from spark_itask.spill.merge_by_key import merge_by_key
 from spark_itask.spill.sorted_runs import SortedRuns
 from spark_itask.spill.spill_file import BATCH, LocalPickler, SpillFile
@@ -145,7 +145,7 @@ class _SpilledGroups:
 
     def __init__(self, loop: ScaleLoop, sides: int) -> None:
         self._loop, self._sides = loop, sides
-        self._buckets = Buckets(loop, by_hash(None))
+        self._buckets = Buckets(loop, ByKey())
         self._file = SpillFile.of(loop)
         self._stored = False
 

@@ -20,29 +20,23 @@ HashPartitioner = Callable[
 
 
 @dataclass(frozen=True)
-class _ByKey:
-    key: Callable[[Any], Any] | None
-    freezes: bool
+class ByKey:
+    """Partitions by the hash of `key(record)`, or without a `key` of a pair's first item.
+
+    What `key` returns may hold lists, dicts and sets, as the fields of a Row do.
+    """
+
+    key: Callable[[Any], Any] | None = None
 
     def __call__(self, records: list[Any], positions: bytes | int, salt: int, fanout: int) -> Any:
         try:
             return kernel.hash_partition(records, positions, self.key, salt, fanout)
         except TypeError:
-            if not self.freezes or (key := self.key) is None:
+            if (key := self.key) is None:
                 raise
         return kernel.hash_partition(
             records, positions, lambda record: _frozen(key(record)), salt, fanout
         )
-
-
-def by_hash(key: Callable[[Any], Any] | None) -> HashPartitioner:
-    """Partitions by `key(record)`, or for None by a pair's first item."""
-    return _ByKey(key, freezes=False)
-
-
-def by_value(key: Callable[[Any], Any]) -> HashPartitioner:
-    """Like `by_hash`, but a key may hold lists, dicts and sets, as the fields of a Row do."""
-    return _ByKey(key, freezes=True)
 
 
 def _frozen(key: Any) -> Any:
@@ -126,7 +120,7 @@ class Buckets:
         an eighth of the room has buffers for. A bucket is split only past that many times the room.
         """
         owner, head = self._owner, kernel.take(source, BATCH)[0]
-        if head and isinstance(self._partitioner, _ByKey) and kernel.pack(head) is not None:
+        if head and isinstance(self._partitioner, ByKey) and kernel.pack(head) is not None:
             if not owner.forced:
                 self._fanout = min(owner.budget.room // 8 // SMALL_BATCH, owner.format.max_buckets)
             self._buffers = kernel.BucketBuffers(self._fanout, SMALL_BATCH)
@@ -134,7 +128,7 @@ class Buckets:
 
     def _next_list(self, source: Iterator[Any]) -> list[Any]:
         """Takes in records for as long as they can be packed, and gives a batch of those after."""
-        if self._buffers and isinstance(self._partitioner, _ByKey):
+        if self._buffers and isinstance(self._partitioner, ByKey):
             key = self._partitioner.key
             self._position, left = self._buffers.add(source, self._position, key, self._write)
             if not left:

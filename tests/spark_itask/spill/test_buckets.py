@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from spark_itask import interruptible, kernel
 from spark_itask.runtime.scale_loop import ScaleLoop
 from spark_itask.runtime.task import Task
-from spark_itask.spill.buckets import FANOUT, Buckets, by_hash, by_value
+from spark_itask.spill.buckets import FANOUT, Buckets, ByKey
 from tests.spark_itask.forcing import MB, cut_at, in_child
 
 native_only = pytest.mark.skipif(not kernel.NATIVE, reason="only the C packs")
@@ -32,13 +32,13 @@ def filled(partitioner, outputs, room=40 * MB):
 )
 def test_the_first_records_and_the_room_decide_the_number_of_buckets(value, room, fanout):
     pairs = [(i, value) for i in range(20_000)]
-    assert len(filled(by_hash(None), [[], pairs], room)) == fanout
+    assert len(filled(ByKey(), [[], pairs], room)) == fanout
 
 
 @native_only
 def test_small_slices_share_their_batches():
     outputs = ([(i, 1) for i in range(at, at + 100)] for at in range(0, 5000, 100))
-    assert {len(bucket.batches) for bucket in filled(by_hash(None), outputs, MB)} == {1}
+    assert {len(bucket.batches) for bucket in filled(ByKey(), outputs, MB)} == {1}
 
 
 @given(
@@ -53,7 +53,7 @@ def test_small_slices_share_their_batches():
 )
 def test_packed_pickled_and_large_records_keep_their_order_and_positions(outputs):
     records, found, homes = [record for output in outputs for record in output], {}, {}
-    for bucket in filled(by_value(itemgetter(0)), outputs):
+    for bucket in filled(ByKey(itemgetter(0)), outputs):
         positions = array("q", b"".join(places for _, places in bucket.batches))
         assert list(positions) == sorted(positions) and len(positions) == bucket.count
         for position, (key, value) in zip(positions, bucket, strict=True):
