@@ -93,20 +93,15 @@ class Values:
 
 
 class PandasValues(Values):
-    """Like `FrameCopier`, it holds nothing if the results have a user-defined type."""
-
     _longest_list = 400
 
-    def __init__(self, has_udt: bool) -> None:
+    def __init__(self) -> None:
         import numpy as np
         import pandas as pd
 
         self._series, self._copier = pd.Series, ColumnCopier(LARGEST_COPY)
         numbers = (np.dtype(code).type for code in "?bhilBHILfd")
-        self._plain, self._has_udt = {*_PLAIN, decimal.Decimal, *numbers}, has_udt
-
-    def copy(self, result: Result) -> Copy | None:
-        return None if self._has_udt else super().copy(result)
+        self._plain = {*_PLAIN, decimal.Decimal, *numbers}
 
     def _column(self, values: list[Any]) -> Any:
         return self._series(values)

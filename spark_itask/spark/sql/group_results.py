@@ -42,7 +42,8 @@ class Results:
     """Gives out the rows, and raises the errors, that stock would, in the same order.
 
     `convert` is stock's. `convert_strictly` fails where that would round or try another way.
-    With `apart`, each result leaves as a batch of its own.
+    With `apart`, each result leaves as a batch of its own. With `has_udt` none is held, since stock
+    infers a dtype from all the values that a user-defined type's `serialize` returns.
     """
 
     def __init__(
@@ -51,13 +52,14 @@ class Results:
         convert: Conversion,
         convert_strictly: Conversion,
         count_joined: Callable[[int], None],
+        has_udt: bool,
         apart: bool = False,
     ) -> None:
         self._copier, self._convert, self._convert_strictly = copier, convert, convert_strictly
         self._accepted: set[Hashable] = set()
         self._held: list[Copy] = []
         self._size = 0
-        self._count_joined, self._apart = count_joined, apart
+        self._count_joined, self._has_udt, self._apart = count_joined, has_udt, apart
 
     def of_calls(self, run: list[Any], call: Callable[[int], Any]) -> Iterator[pa.RecordBatch]:
         """The rows that `call(position)` returns for each group of `run`, which is left empty."""
@@ -82,7 +84,7 @@ class Results:
     def _add(self, result: Any) -> Iterator[pa.RecordBatch]:
         copy = None
         with suppress(MemoryError, RecursionError):
-            copy = self._copier.copy(result)
+            copy = None if self._has_udt else self._copier.copy(result)
         if copy is None or copy.layout not in self._accepted:
             yield from self._release()
             yield from self._convert(result)
@@ -161,17 +163,15 @@ def _labels(columns: Any) -> tuple[Any, ...]:
 
 
 class FrameCopier:
-    """For applyInPandas. It copies nothing for a schema with a user-defined type in it, since
-    stock infers a dtype from all the values that such a type's `serialize` returns.
-    """
+    """For applyInPandas."""
 
-    def __init__(self, has_udt: bool) -> None:
+    def __init__(self) -> None:
         import pandas as pd
 
-        self._pd, self._has_udt, self._columns = pd, has_udt, ColumnCopier(LARGEST_RESULT)
+        self._pd, self._columns = pd, ColumnCopier(LARGEST_RESULT)
 
     def copy(self, result: Any) -> Copy | None:
-        if type(result) is not self._pd.DataFrame or self._has_udt:
+        if type(result) is not self._pd.DataFrame:
             return None
         labels, rows = _labels(result.columns), len(result)
         if rows * len(labels) * 8 > LARGEST_RESULT or (rows and not labels):

@@ -64,10 +64,11 @@ class _GroupedMap:
             for keys, values in stock.sides
         ]
         self._results = Results(
-            FrameCopier(stock.returns_udt) if stock.in_pandas else TableCopier(),
+            FrameCopier() if stock.in_pandas else TableCopier(),
             stock.convert,
             stock.convert_strictly,
             functools.partial(self._count, RESULTS_JOINED),
+            stock.returns_udt,
         )
 
     def run(self, groups: Iterator[Group]) -> Iterator[pa.RecordBatch]:

@@ -54,7 +54,7 @@ class _Aggregation:
         if stock.in_pandas:
             from spark_itask.spark.sql.aggregate_inputs import frames
 
-            self._frames, self._values = frames, PandasValues(stock.returns_udt)
+            self._frames, self._values = frames, PandasValues()
         else:
             self._values = ArrowValues()
         columns = self._values.columns
@@ -63,6 +63,7 @@ class _Aggregation:
             lambda result: [stock.convert(columns(result))],
             lambda result: [stock.convert_strictly(columns(result))],
             lambda joined: _count(task, names, RESULTS_JOINED, joined),
+            stock.in_pandas and stock.returns_udt,
             apart=True,
         )
 
