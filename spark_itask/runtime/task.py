@@ -74,6 +74,10 @@ class Task:
         """Adds to one of a function's counters in `stats(sc)`."""
         self.counters.counts[function][counter] += amount  # type: ignore[assignment]
 
+    def count_each(self, functions: list[str], counter: str, amount: float = 1) -> None:
+        for function in functions:
+            self.count(function, counter, amount)
+
     def work_on(self, subject: Callable[[], str]) -> None:
         """Names the rows that the task is starting on, for any later error."""
         self.subject = subject

@@ -62,7 +62,7 @@ class _Aggregation:
             self._values,
             lambda result: [stock.convert(columns(result))],
             lambda result: [stock.convert_strictly(columns(result))],
-            lambda joined: _count(task, names, RESULTS_JOINED, joined),
+            lambda joined: task.count_each(names, RESULTS_JOINED, joined),
             stock.in_pandas and stock.returns_udt,
             apart=True,
         )
@@ -117,7 +117,7 @@ class _Aggregation:
 
             with suppress(Exception):
                 inputs = together(run, self._stock.to_columns)
-                _count(self._task, self._names, GROUPS_JOINED, len(run))
+                self._task.count_each(self._names, GROUPS_JOINED, len(run))
                 return inputs
         return None
 
@@ -168,8 +168,3 @@ def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 def _arrow_frames(array: pa.Array, bounds: Iterable[tuple[int, int]]) -> Iterator[pa.Array]:
     return (array.slice(begin, end - begin) for begin, end in bounds)
-
-
-def _count(task: Task, names: list[str], counter: str, amount: int) -> None:
-    for name in names:
-        task.count(name, counter, amount)

@@ -29,7 +29,7 @@ class Undecorated:
 
             return groups.faster(command, kind, names[0], self._task)
         if not (attempt.record.sliced and has_batches):  # whose scale loop counts for itself
-            self._count(names, "tasks")
+            self._task.count_each(names, "tasks")
         if kind.form in (Form.AGGREGATE, Form.WINDOW):
             from spark_itask.spark.sql import small_aggregates
 
@@ -54,14 +54,10 @@ class Undecorated:
 
         def counted(batch: Any) -> Any:
             self._attempt.narrow(record.start + record.rows, udfs.rows_in(batch))
-            self._count(names, "calls")
-            self._count(names, "records", record.rows)
+            self._task.count_each(names, "calls")
+            self._task.count_each(names, "records", record.rows)
             return batch
 
         return command._replace(
             function=lambda index, batches: command.function(index, map(counted, batches))
         )
-
-    def _count(self, names: list[str], counter: str, amount: int = 1) -> None:
-        for name in names:
-            self._task.count(name, counter, amount)
