@@ -52,12 +52,12 @@ def _tree(pid: int) -> ProcessTree:
     return ProcessTree()
 
 
-def rooms(limits: Limits, processes: ProcessTree | None = None) -> list[Room]:
+def rooms(limits: Limits) -> list[Room]:
     """What each limit has left now."""
     levels = cgroups.levels()
     if not (levels or limits.setting or limits.yarn):
         return []
-    processes = processes or tree()
+    processes = tree()
     held = processes.read()
     python = [process for pid, process in held.items() if pid not in processes.not_python]
     resident, private = (sum(own[at] for own in python) for at in range(2))

@@ -39,14 +39,12 @@ class Requeue:
         """
         self._send(WATCH, text, jvm)
 
-    def now(self, text: str) -> bool:
-        """Whether the task will be requeued, whatever this attempt does next."""
-        marked = False
+    def now(self, text: str) -> None:
+        """Asks for a requeue, and waits until the driver has killed this attempt."""
         if self._send(NOW, text) and self._connection:
             with suppress(OSError):
-                marked = bool(self._connection.recv(1))
+                self._connection.recv(1)
         self.close()
-        return marked
 
     def close(self) -> None:
         if self._send(DONE, "") and self._connection:

@@ -27,7 +27,7 @@ def printable(name: str) -> str:
 
 
 def sections(
-    itasks: Stats, shuffles: "zc_serializer.Stats | None", enough: Sequence[str] = ()
+    itasks: Stats, shuffles: "zc_serializer.Stats | None", enough: Sequence[str]
 ) -> list[Section]:
     """`enough` names the settings that would have been."""
     found = [*_memory(itasks, enough), _itasks(itasks), *_failures(itasks), *_shuffles(shuffles)]

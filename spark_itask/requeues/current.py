@@ -70,7 +70,7 @@ class CurrentAttempt:
         if is_certain and self.can_slice and self.record.fresh:
             self._records.slice_stage()
 
-    def fail(self, as_before: Attempt | None = None) -> None:
+    def fail(self, as_before: Attempt | None) -> None:
         if self.record.outcome != Outcome.OUT_OF_MEMORY:
             self.record.outcome = Outcome.OTHER_ERROR
         self._records.write(as_before or self.record)

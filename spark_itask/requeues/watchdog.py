@@ -131,7 +131,7 @@ class _Watchdog:
         """The limit with least to spare, less its margin. A full container always comes first."""
         rooms = [
             room._replace(spare=room.spare - MARGINS[room.source])
-            for room in container.rooms(self.limits, self._tree)
+            for room in container.rooms(self.limits)
             if room.is_enforced
         ]
         full = [room for room in rooms if room.spare < 0 and room.source != SETTING]

@@ -128,7 +128,7 @@ class MemoryBudget:
             self.worker.monitor.reclaim(collect=False)
         return self._watch.signal(self._tolerated) is Signal.REDUCE
 
-    def is_past_hard_line(self, unavoidable: int = 0) -> bool:
+    def is_past_hard_line(self, unavoidable: int) -> bool:
         line = max(self._available * HARD_LINE, self.room)
         return self.pressed() and self.growth - unavoidable > line
 

@@ -10,9 +10,9 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass
 
-_ROW = struct.Struct("7q2dq")
+_ROW = struct.Struct("7q2d")
 
 
 class State(enum.IntEnum):
@@ -44,7 +44,6 @@ class Row:
     """The least memory that is of use to it."""
     began: float = 0.0
     progressed: float = 0.0
-    pid: int = field(default_factory=os.getpid)
 
 
 class WorkerTable:

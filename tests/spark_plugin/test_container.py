@@ -2,6 +2,7 @@
 
 import mmap
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -45,7 +46,8 @@ def proc(tmp_path, monkeypatch):
 
 
 def spare(proc, limits):
-    rooms = container.rooms(limits, ProcessTree(str(proc), 14))
+    with mock.patch.object(container, "tree", return_value=ProcessTree(str(proc), 14)):
+        rooms = container.rooms(limits)
     return {room.source: room.spare // PAGE for room in rooms}
 
 
