@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, Protocol
 from _spark_plugin.settings import format_bytes
 
 MAKE_IT_SMALLER = "Make it smaller"
+HOLD_LESS = "Make it hold less"
 REPLAY = "Use replay=True if the function has no side effects"
 BATCH_SETTING = "spark.sql.execution.arrow.maxRecordsPerBatch"
+LOWER_BATCH_SIZE = f"Lower {BATCH_SETTING}"
 REPLAY_OR_HOLD_LESS = f"{REPLAY}, make it hold less"
 ONE_BATCH = (
     "This PySpark sends a group as one batch, which must fit whole. Upgrade to 4.1 or later, use "
@@ -38,17 +40,17 @@ class Advice(NamedTuple):
     """What to do if rows of a DataFrame do not fit: in one call, or before any has seen them."""
 
     call: str
-    batch: str = f"Lower {BATCH_SETTING}"
+    batch: str = LOWER_BATCH_SIZE
 
 
 FOR_FUNCTION = Advice(f"{REPLAY}, lower {BATCH_SETTING}")
-FOR_NONDETERMINISTIC = Advice(FOR_FUNCTION.batch)
+FOR_NONDETERMINISTIC = Advice(LOWER_BATCH_SIZE)
 FOR_GROUP_IN_ONE_BATCH = Advice(
     f"{ONE_BATCH}, use replay=True if the function is the cause", ONE_BATCH
 )
-FOR_PLAIN_UDF = Advice("Make it hold less")
+FOR_PLAIN_UDF = Advice(HOLD_LESS)
 FOR_UDF = Advice("Set max_records=")
-FOR_AGGREGATE = Advice(f"{REPLAY}, set max_records=", "Make it hold less")
+FOR_AGGREGATE = Advice(f"{REPLAY}, set max_records=", HOLD_LESS)
 FOR_UDF_THAT_COULD_REPLAY = Advice(
     "Set max_records=, use replay=True on each UDF of the query that has no side effects"
 )
@@ -57,6 +59,13 @@ FOR_UDF_THAT_COULD_REPLAY = Advice(
 def brief(value: Any) -> str:
     """A user's record or key, short enough for a message."""
     return _brief.repr(value)
+
+
+def rows_at(start: int, rows: int) -> str:
+    """The rows of one call, for a message."""
+    if rows == 1:
+        return f"the row at position {start}"
+    return f"one call on rows {start} to {start + rows - 1}"
 
 
 class CannotFitError(MemoryError):

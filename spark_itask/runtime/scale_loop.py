@@ -210,10 +210,9 @@ class ScaleLoop:
             return f"{subject}, at position {run[1]},", MAKE_IT_SMALLER
         if self.format.has_rows:
             within = f" of {self._part()}" if self._part else ""
-            if read == 1:
-                return f"the row at position {first}{within}", MAKE_IT_SMALLER
             if read:
-                return f"one call on rows {first} to {first + read - 1}{within}", self._advice.call
+                advice = MAKE_IT_SMALLER if read == 1 else self._advice.call
+                return errors.rows_at(first, read) + within, advice
             return f"the batch at position {first}{within}", self._advice.batch
         subject = f"the record at position {first + max(read - 1, 0)}"
         if iterator and not (iterator.cut or iterator.ended):

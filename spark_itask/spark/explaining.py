@@ -8,12 +8,14 @@ from _spark_plugin.host.rows.grouped import streams_groups
 from _spark_plugin.local_dirs import is_in_memory
 from _spark_plugin.settings import format_bytes
 from spark_itask.errors import (
-    BATCH_SETTING,
+    HOLD_LESS,
+    LOWER_BATCH_SIZE,
     MAKE_IT_SMALLER,
     ONE_BATCH,
     REPLAY,
     CannotFitError,
     cannot_fit,
+    rows_at,
 )
 from spark_itask.requeues.attempts import SOURCES, Attempt, Outcome
 from spark_itask.requeues.current import status
@@ -23,7 +25,6 @@ from spark_itask.runtime.worker import current_limit, refusing_limit
 from spark_itask.spark import function_names
 from spark_itask.spark.function_names import PANDAS_ON_SPARK, Found
 
-_HOLD_LESS = "Make it hold less"
 _SMALLER_GROUPS = "Group by more columns"
 _TAKE_A_PARTITION = (
     "",
@@ -84,10 +85,8 @@ def _subject(found: list[Found], kind: EvalType, attempt: Attempt) -> str:
     start, rows = attempt.start, attempt.rows
     if not found and not attempt.has_loaded:
         return "what it refers to, which is unpickled before any call,"
-    if rows == 1:
-        return f"the row at position {start}"
     if rows:
-        return f"one call on rows {start} to {start + rows - 1}"
+        return rows_at(start, rows)
     if attempt.sliced:
         return f"what it has loaded, with the batch at position {start},"
     if kind.form is not Form.PARTITION:
@@ -109,15 +108,15 @@ def _advice(found: list[Found], kind: EvalType, attempt: Attempt) -> str:
     if kind.is_grouped:
         return _for_grouped(found[0])
     if kind.form in _SUBJECTS:
-        return f"{_HOLD_LESS}, {_SMALLER_GROUPS.lower()}"
+        return f"{HOLD_LESS}, {_SMALLER_GROUPS.lower()}"
     if kind.cut not in (Cut.INPUT, Cut.PAIRED_INPUT):
-        return MAKE_IT_SMALLER if attempt.rows == 1 else _HOLD_LESS
+        return MAKE_IT_SMALLER if attempt.rows == 1 else HOLD_LESS
     if attempt.rows == 1:
         return MAKE_IT_SMALLER
     if all(own.decorated for own in found):
         return _for_decorated(found[0])
     # If slices have failed too, a lower batch size would not help.
-    return _HOLD_LESS if attempt.sliced and attempt.rows else f"Lower {BATCH_SETTING}"
+    return HOLD_LESS if attempt.sliced and attempt.rows else LOWER_BATCH_SIZE
 
 
 def _of_partitions(found: list[Found]) -> list[Found]:
@@ -130,7 +129,7 @@ def _for_rdd(found: list[Found]) -> str:
         return f"Add @interruptible to {function_names.joined(plain)}, use more partitions"
     if decorated := [own for own in whole if own.decorated]:
         return _for_decorated(decorated[0])
-    return f"{_HOLD_LESS}, use more partitions" if whole or not found else _HOLD_LESS
+    return f"{HOLD_LESS}, use more partitions" if whole or not found else HOLD_LESS
 
 
 def _for_decorated(own: Found) -> str:
@@ -141,7 +140,7 @@ def _for_decorated(own: Found) -> str:
         ways.append(f"{'Lower' if options.max_records else 'Set'} max_records=")
     if not options.replay and getattr(own.function, "deterministic", True):
         ways.append(REPLAY)
-    first, *others = *ways, _HOLD_LESS
+    first, *others = *ways, HOLD_LESS
     return ", ".join([first, *(way[0].lower() + way[1:] for way in others)])
 
 
