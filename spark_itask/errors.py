@@ -127,9 +127,7 @@ def _is_refusal(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno == errno.ENOMEM
-    if isinstance(
-        error, (AssertionError, LookupError, TypeError, ValueError)
-    ):  # these quote the user's data
-        return False
+    if isinstance(error, (AssertionError, LookupError, TypeError, ValueError)):
+        return False  # their messages may quote the user's data
     texts = (text[:2000] for text in error.args if type(text) is str)
     return any(re.search(_REFUSED, text, re.IGNORECASE | re.DOTALL) for text in texts)

@@ -44,11 +44,8 @@ def wait(own: Attempt, records: Records, patience: float) -> float:
         records.write(own)
         while must_wait(own, live := attempts.live().values()):
             running = (other.pid for other in live if other.outcome == Outcome.RUNNING)
-            now, before, ticks = (
-                time.monotonic(),
-                ticks,
-                sum(map(container.tree().cpu_ticks, running)),
-            )
+            before, ticks = ticks, sum(map(container.tree().cpu_ticks, running))
+            now = time.monotonic()
             progressed = now if ticks != before else progressed
             if now - progressed > STALL or now - began > patience:
                 break

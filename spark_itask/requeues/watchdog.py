@@ -112,10 +112,8 @@ class _Watchdog:
             return 0
         self._tree.listing_life = LONGEST / 2 if room.spare < NEW_DAEMON else LISTING_LIFE
         (then, spare), now = self._last, time.monotonic()
-        self._last, coming = (
-            (now, room.spare),
-            max(int((spare - room.spare) * AHEAD / (now - then)), 0),
-        )
+        coming = max(int((spare - room.spare) * AHEAD / (now - then)), 0)
+        self._last = now, room.spare
         if room.spare >= coming:
             return min(max(room.spare / FASTEST_GROWTH, SHORTEST), LONGEST)
         fcntl.lockf(self._turn, fcntl.LOCK_EX)  # an executor has a daemon for each environment
@@ -174,11 +172,8 @@ class _Watchdog:
         attempt: Attempt | None = attempts.read(path)  # as it is now that its worker has stopped
         if attempt is None or attempt.outcome != Outcome.RUNNING:
             return
-        attempt.outcome, attempt.crowded, attempt.peak = (
-            Outcome.ENDED,
-            crowded,
-            self._held(attempt.pid),
-        )
+        attempt.outcome, attempt.crowded = Outcome.ENDED, crowded
+        attempt.peak = self._held(attempt.pid)
         attempt.source, attempt.limit = SOURCES.index(room.source), max(room.python + room.spare, 0)
         attempts.write(path, attempt)
         os.kill(attempt.pid, signal.SIGKILL)

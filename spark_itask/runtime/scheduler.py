@@ -119,10 +119,8 @@ class Scheduler:
             time.sleep(POLL)
             self._task.patience -= POLL
 
-    @property
-    def _task_table(self) -> WorkerTable | None:
-        """It outlives the task that opened it, and work outside a task does not use it."""
-        return None if self._task.attempt is None else self._table
-
     def _others(self) -> AbstractContextManager[list[Row]]:
-        return self._task_table.exchange(self.row) if self._task_table else nullcontext([])
+        # The table stays open after its task has ended, and work outside a task must not use it.
+        if self._table and self._task.attempt is not None:
+            return self._table.exchange(self.row)
+        return nullcontext([])

@@ -103,10 +103,10 @@ class _Supervised:
     def _would_die_again(self, attempt: CurrentAttempt) -> bool:
         """If so, this attempt does not run, and raises the error that the dead one could not."""
         last = attempt.last
-        if not (last and last.outcome in (Outcome.DIED, Outcome.ENDED)):
+        if not (last and attempt.would_fail_again(last)):
             return False
-        if not attempt.would_fail_again(last) or last.outcome == Outcome.ENDED:
-            return attempt.would_fail_again(last)
+        if last.outcome != Outcome.DIED:
+            return last.outcome == Outcome.ENDED
         if "PYTHON_FAULTHANDLER_DIR" in os.environ:
             self._requeue.close()  # so that the user gets the crash, with its stack
             return False

@@ -116,9 +116,8 @@ def _write_parts(parts: Iterator[bytes], stream: IO[bytes]) -> None:
 def _read_parts(stream: IO[bytes]) -> Iterator[bytes]:
     """Pickles of lists: a frame, or one part of a large one."""
     while header := stream.read(4):  # on the driver, the stream just ends
-        if (
-            length := int.from_bytes(header, "big", signed=True)
-        ) == SpecialLengths.END_OF_DATA_SECTION:
+        length = int.from_bytes(header, "big", signed=True)
+        if length == SpecialLengths.END_OF_DATA_SECTION:
             return
         if length < MAX_PART:
             yield stream.read(length)

@@ -49,12 +49,9 @@ class ColumnCopier:
         if type(column).__name__ in ("ArrowStringArray", "ArrowExtensionArray"):
             chunked = column.__arrow_array__()
             if (size := chunked.nbytes) <= self._largest and chunked.num_chunks:
-                # Stock may refuse several chunks. A copy lets go of what a slice was cut from.
-                return (
-                    (column.dtype, chunked.num_chunks > 1),
-                    pa.concat_arrays(chunked.chunks),
-                    size,
-                )
+                kind = column.dtype, chunked.num_chunks > 1  # stock may refuse several chunks
+                # Concatenating copies, so a slice no longer keeps its whole array alive.
+                return kind, pa.concat_arrays(chunked.chunks), size
         raise CannotCopy
 
     def _copy_array(self, array: Any) -> tuple[Any, int]:

@@ -90,10 +90,8 @@ def write_joined(
         heads = [max(heads, key=lambda own: (bool(own.body_length), bool(own.length)))]
         body, data_length = memoryview(message)[len(head.data) :], 0
         for index, buffer in enumerate(buffers):
-            (start, size), (rows, _) = (
-                head.pair(head.buffers, index),
-                head.pair(head.nodes, buffer.node),
-            )
+            start, size = head.pair(head.buffers, index)
+            rows, _ = head.pair(head.nodes, buffer.node)
             data = body[start : start + size]
             if buffer.role == _BYTES:
                 store(buffer, data[: rows * buffer.width if buffer.width else data_length])

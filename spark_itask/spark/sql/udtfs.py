@@ -182,11 +182,9 @@ class SpooledUdtf:
         def limited(*args: Any, **kwargs: Any) -> Any:
             self._narrow(self._answered, 1)
             rows = method(*args, **kwargs)
-            return (
-                self._head_of(iter(rows))
-                if self._evaluate and isinstance(rows, Iterable if self._lengths else _ROWS)
-                else rows
-            )
+            if self._evaluate and isinstance(rows, Iterable if self._lengths else _ROWS):
+                return self._head_of(iter(rows))
+            return rows
 
         return limited
 
