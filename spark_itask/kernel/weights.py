@@ -14,7 +14,7 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-Sizer = Callable[[Any], int]
+BytesOf = Callable[[Any], int]
 
 BUDGET, SHARE = 2048, 16
 """The parts that one weighing looks at, and those that are set aside for each nested part."""
@@ -23,16 +23,16 @@ SHALLOW, DEEPEST = 4, 64
 WHOLE, FIELDS, SAMPLE = 128, 32, 8
 _OBJECT, _POINTER, _ENTRY, _DICT, _LARGE, _HEAVIEST = 64, 8, 32, 128, 256, 1 << 40
 
-_sizers: list[tuple[type, Sizer]] = []
-_table_sizer: list[Sizer] = []
+_sizers: list[tuple[type, BytesOf]] = []
+_table_sizer: list[BytesOf] = []
 
 
-def weigh_by(kind: type, sizer: Sizer, /) -> None:
+def weigh_by(kind: type, sizer: BytesOf, /) -> None:
     """Names the function that gives the bytes of a class's instances, in place of their fields."""
     _sizers.append((kind, sizer))
 
 
-def weigh_tables_with(sizer: Sizer, /) -> None:
+def weigh_tables_with(sizer: BytesOf, /) -> None:
     """Names the function that gives the bytes of pandas and Arrow objects, and 0 for others."""
     _table_sizer[:] = [sizer]
 

@@ -109,7 +109,7 @@ class Lesson:
         return failure.sliced and (failure.rows <= 1 or stuck)
 
 
-class Records:
+class AttemptFiles:
     """Those of one function in one task attempt. An error of the disk is ignored."""
 
     def __init__(self, stage: int, function: int, partition: int, number: int) -> None:

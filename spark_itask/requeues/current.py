@@ -8,7 +8,7 @@ from _spark_plugin import container
 from _spark_plugin.container import YARN, Limits
 from spark_itask.errors import too_small
 from spark_itask.requeues import turns
-from spark_itask.requeues.attempts import Attempt, Lesson, Outcome, Records
+from spark_itask.requeues.attempts import Attempt, AttemptFiles, Lesson, Outcome
 from spark_itask.runtime.task import Task
 
 _base = 0  # what this worker held when it had loaded its first functions
@@ -16,7 +16,7 @@ _WHILE_LOADING = 256 << 20
 
 
 class CurrentAttempt:
-    def __init__(self, task: Task, records: Records, is_fresh: bool, can_slice: bool) -> None:
+    def __init__(self, task: Task, records: AttemptFiles, is_fresh: bool, can_slice: bool) -> None:
         """For before any of the user's code runs."""
         self._task, self._records, self.can_slice = task, records, can_slice
         self.record = Attempt(fresh=is_fresh, barrier=task.barrier, base=_base or _WHILE_LOADING)

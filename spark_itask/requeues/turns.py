@@ -9,7 +9,7 @@ from pathlib import Path
 from _spark_plugin import container
 from _spark_plugin.local_dirs import attempts_directory
 from spark_itask.requeues import attempts
-from spark_itask.requeues.attempts import Attempt, Outcome, Records
+from spark_itask.requeues.attempts import Attempt, AttemptFiles, Outcome
 
 POLL = 0.05
 STALL = 10.0
@@ -30,7 +30,7 @@ def must_wait(own: Attempt, live: Collection[Attempt]) -> bool:
     )
 
 
-def wait(own: Attempt, records: Records, patience: float) -> float:
+def wait(own: Attempt, records: AttemptFiles, patience: float) -> float:
     """Gives the seconds that it has waited, which are at most `patience`."""
     began = progressed = time.monotonic()
     with suppress(OSError):

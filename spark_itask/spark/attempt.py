@@ -18,7 +18,7 @@ from _spark_plugin.host.worker import Command, Step
 from _spark_plugin.requeue import Requeue
 from spark_itask.errors import CannotFitError, causes, is_out_of_memory
 from spark_itask.requeues import watchdog
-from spark_itask.requeues.attempts import Attempt, Outcome, Records
+from spark_itask.requeues.attempts import Attempt, AttemptFiles, Outcome
 from spark_itask.requeues.current import CurrentAttempt, status
 from spark_itask.runtime.counters import TaskCounters
 from spark_itask.spark import failures, function_names, peaks
@@ -86,7 +86,7 @@ class _Supervised:
     def _begin(self, pickled: Any) -> None:
         """Before the user's code runs. The pickle tells this step from the task's others."""
         step, task, context = self._step, self._task, self._step.context
-        records = Records(
+        records = AttemptFiles(
             context.stageId(), zlib.crc32(pickled), context.partitionId(), context.attemptNumber()
         )
         can_slice = self._kind.cut is not Cut.NOTHING and not task.barrier

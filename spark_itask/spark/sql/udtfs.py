@@ -33,7 +33,7 @@ _ROWS = Iterator, list, tuple  # PySpark 3.5 also takes a DataFrame, or a dict o
 LARGEST_FRAME = (1 << 31) - (1 << 20)
 
 
-class _Pickles:
+class _PickledFrames:
     """A frame is the pickle of a list that holds one tuple of rows."""
 
     def __init__(self, serializer: Any) -> None:
@@ -58,7 +58,7 @@ class _Pickles:
         pass
 
 
-class _Batches:
+class _ArrowFrames:
     """A frame is one batch of an Arrow stream."""
 
     def __init__(self, serializer: Any, directory: str) -> None:
@@ -98,7 +98,7 @@ class _Batches:
 class SpooledUdtf:
     def __init__(self, task: Task, narrow: Callable[[int, int], int]) -> None:
         self._task, self._narrow = task, narrow
-        self._frames: _Pickles | _Batches
+        self._frames: _PickledFrames | _ArrowFrames
         self._evaluate: Callable[[Iterable[Any]], Iterator[Any]] | None = None
         self._part: Iterator[Any] | None = None  # during the second run
         self._weight = 0  # of the present frame's rows that stock has got
@@ -142,10 +142,10 @@ class SpooledUdtf:
 
     def command(self, command: Command, kind: EvalType) -> Command:
         if kind.frames:
-            self._frames = _Batches(command.serializer, self._task.directories[0])
+            self._frames = _ArrowFrames(command.serializer, self._task.directories[0])
             command = udfs.on_batches(command, self._on_batches)
         else:
-            self._frames, stock = _Pickles(command.serializer), command.function
+            self._frames, stock = _PickledFrames(command.serializer), command.function
             command = command._replace(
                 function=lambda index, rows: self._run(functools.partial(stock, index), rows)
             )

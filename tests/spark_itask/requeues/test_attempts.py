@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spark_itask.errors import is_out_of_memory
-from spark_itask.requeues.attempts import Attempt, Lesson, Outcome, Records
+from spark_itask.requeues.attempts import Attempt, AttemptFiles, Lesson, Outcome
 
 FRESH, USED = Attempt(Outcome.OUT_OF_MEMORY), Attempt(Outcome.OUT_OF_MEMORY, fresh=False)
 OTHER = Attempt(Outcome.OTHER_ERROR)
@@ -47,12 +47,12 @@ def test_a_row_that_cannot_fit_is_found_by_the_second_sliced_attempt(bad, size, 
 
 def test_records_tell_a_dead_attempt_from_one_that_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
-    dead, running, done = (Records(1, 2, 3, number) for number in range(3))
+    dead, running, done = (AttemptFiles(1, 2, 3, number) for number in range(3))
     for records in (dead, running, done):
         records.write(Attempt(sliced=True, start=5, rows=7))
     dead.close(keep=True)
     done.close(keep=False)
-    first, second, third = Records(1, 2, 3, 3).earlier()
+    first, second, third = AttemptFiles(1, 2, 3, 3).earlier()
     assert first == Attempt(Outcome.DIED, sliced=True, start=5, rows=7)
     assert (second.outcome, third) == (Outcome.RUNNING, None)
 
@@ -62,24 +62,27 @@ def test_a_step_that_spark_killed_with_its_task_is_not_blamed(tmp_path, monkeypa
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
     for number in range(2):
         for function, outcome in (1, Outcome.RUNNING), (2, other):
-            records = Records(1, function, 3, number)
+            records = AttemptFiles(1, function, 3, number)
             records.write(Attempt(outcome))
             records.close(keep=True)
-    earlier = Records(1, 1, 3, 2).earlier()
+    earlier = AttemptFiles(1, 1, 3, 2).earlier()
     assert not (earlier[1].ran_out and Lesson(earlier).is_final(earlier[1], can_slice=False))
 
 
 def test_a_stages_size_is_kept_for_its_function_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
-    Records(1, 2, 0, 0).slice_stage("size")
-    Records(1, 2, 1, 0).slice_stage()
-    assert Records(1, 2, 2, 0).stage_size() == "size"
-    assert not Records(1, 3, 2, 0).stage_is_sliced() and not Records(2, 2, 2, 0).stage_is_sliced()
+    AttemptFiles(1, 2, 0, 0).slice_stage("size")
+    AttemptFiles(1, 2, 1, 0).slice_stage()
+    assert AttemptFiles(1, 2, 2, 0).stage_size() == "size"
+    assert (
+        not AttemptFiles(1, 3, 2, 0).stage_is_sliced()
+        and not AttemptFiles(2, 2, 2, 0).stage_is_sliced()
+    )
 
 
 def test_records_without_a_disk_know_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path / "gone"))
-    records = Records(1, 2, 3, 1)
+    records = AttemptFiles(1, 2, 3, 1)
     records.write(Attempt())
     records.slice_stage("size")
     assert (records.earlier(), records.stage_size()) == ([None], None)
