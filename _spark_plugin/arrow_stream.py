@@ -18,7 +18,7 @@ HEADER, BODY_LENGTH = 2, 3
 
 
 def read_batches(stream: IO[bytes]) -> Iterator[pa.RecordBatch]:
-    """Those of one stream without dictionaries, which is read to its end and no further."""
+    """The batches of one stream without dictionaries. It reads no byte past the stream's end."""
     schema = _schema(read_head(stream))
     while head := read_head(stream):
         length = _body_length(head)

@@ -26,7 +26,7 @@ def is_allowed() -> bool:
 
 
 def freeze() -> None:
-    """Only for a worker that has run no task yet, so that all it hides is PySpark's."""
+    """Call it only before a worker's first task, so that it freezes none of the user's objects."""
     if _allowed:
         gc.freeze()
 
@@ -45,7 +45,7 @@ def paused() -> Iterator[None]:
 
 @contextmanager
 def young_only() -> Iterator[None]:
-    """While a table is filled. Full collections would walk it again and again, and free nothing.
+    """Puts off full collections while a table is filled. They would walk it, and free nothing.
 
     Young cycles are collected as usual. Old ones count as growth, and go at the next interrupt.
     """

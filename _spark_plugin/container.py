@@ -18,7 +18,7 @@ CGROUP = "the container's limit (cgroup)"
 
 
 class Limits(NamedTuple):
-    """Those that only settings can tell."""
+    """The limits that come from settings: spark.itask.memory, and the YARN container's size."""
 
     setting: int | None = None
     yarn: "yarn.Size | None" = None

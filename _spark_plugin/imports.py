@@ -57,7 +57,7 @@ class _Finder:
 
 
 class _Loader:
-    """A stand-in, because one zip importer serves every module of pyspark.zip."""
+    """Wraps a loader and leaves it unchanged, since all modules of pyspark.zip share one."""
 
     def __init__(self, loader: "Any") -> None:
         self._loader = loader

@@ -12,7 +12,7 @@ from typing import NamedTuple
 LISTING_LIFE = 1.0
 """Seconds. The JVM lists its children thread by thread, which takes milliseconds."""
 YOUNG = 1.0
-"""Seconds. A child that has yet to exec seems as large as its parent, so YARN too waits."""
+"""Seconds. Younger processes do not count, as on YARN: before exec, one looks like its parent."""
 
 
 class Process(NamedTuple):
@@ -27,7 +27,7 @@ class ProcessTree:
         self.jvm = next((pid for pid in self._ancestors() if self._is_java(pid)), 0)
         """0 outside an executor."""
         self.not_python = [self.jvm]
-        """With the shell that YARN starts it from."""
+        """The JVM, and on YARN the shell that has started it."""
         if b"CONTAINER_ID=" in self._read(shell := self._parent(self.jvm), "environ"):
             self.not_python += [shell] * (not self._is_java(shell))
         self._daemons: list[int] = []

@@ -27,7 +27,7 @@ class Requeue:
         self._attempt, self._pid = context.taskAttemptId(), os.getpid()
         self._connection = None if barrier else _connect()
         self.is_local = self._connection is not None
-        """Whether the task would end with this attempt, but for the plugin."""
+        """Whether the master is local[N], where only the plugin can retry the task."""
         if context.attemptNumber() + 1 >= MOST_ATTEMPTS:
             self.close()
 

@@ -32,7 +32,7 @@ def is_wanted(conf: dict[str, str]) -> bool:
 
 
 def start(sc: Any) -> None:
-    """Once an application. It ends with that."""
+    """Starts the thread, once for each application. It ends when the application stops."""
     if sc in _requeued or not is_wanted(context.settings(sc)):
         return
     listener = socket.socket(socket.AF_UNIX)
@@ -40,7 +40,7 @@ def start(sc: Any) -> None:
         with socket_address(*place()) as address:
             listener.bind(address)
             os.chmod(address, 0o600)
-    except OSError:  # workers then find nobody, and a failed task ends its job as on stock
+    except OSError:  # workers cannot connect, so a failed task ends its job as on stock
         return listener.close()
     listener.listen(1024)
     listener.settimeout(0.5)

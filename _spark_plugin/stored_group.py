@@ -11,7 +11,7 @@ class StoredGroup:
     def __init__(self, length: int, nbytes: int) -> None:
         self._length = length
         self.nbytes = nbytes
-        """What an ITask weighs it by, since whatever pickles it loads it."""
+        """Its size once loaded. An ITask counts that, since pickling the group loads all of it."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Any]: ...

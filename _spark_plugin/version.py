@@ -9,7 +9,7 @@ VERSION = "0.4.0"
 
 
 def use_drivers_python(sc: Any) -> None:
-    """Local workers default to the `python3` on PATH, which is not an inactive environment's."""
+    """Local workers default to `python3` on PATH, which lacks us if the venv is not activated."""
     chosen = "PYSPARK_PYTHON" in os.environ or sc.pythonExec != "python3"
     if sc.master.startswith("local") and not chosen:
         sc.pythonExec = sys.executable

@@ -1,4 +1,4 @@
-"""The size of an executor's container on YARN, which YARN tells to nothing inside it."""
+"""The size of an executor's container on YARN, worked out since YARN does not tell it."""
 
 import functools
 import json

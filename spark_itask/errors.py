@@ -20,7 +20,7 @@ ONE_BATCH = (
 )
 _LONGEST_CHAIN = 16  # of causes, which may form a cycle
 # How native libraries word a refused allocation: C++, torch, ONNX Runtime, TensorFlow, XLA, Arrow,
-# the dynamic loader, and whoever starts a thread, whose stack is one.
+# the dynamic loader, and libraries that fail to start a thread for lack of a stack.
 _REFUSED = (
     r"bad[_ ]alloc|out of memory|memoryerror|\boom when"
     r"|(cannot|can't|could not|couldn't|unable to|failed to) allocate"
@@ -37,7 +37,7 @@ _brief.maxstring = _brief.maxother = 80
 
 
 class Advice(NamedTuple):
-    """What to do if rows of a DataFrame do not fit: in one call, or before any has seen them."""
+    """What to do if a DataFrame's rows do not fit: during a `call`, or as a `batch` is read."""
 
     call: str
     batch: str = LOWER_BATCH_SIZE

@@ -190,7 +190,7 @@ def _same(one: Any, other: Any, tolerance: float) -> bool:
 
 
 def _comparable(value: Any) -> Any:
-    """Opens the values whose == is not a truth value, is identity, or would hide their floats."""
+    """Turns tables, arrays and plain objects into lists and dicts, to compare them by content."""
     if is_frame(value):
         return _rows_of(value)
     if hasattr(type(value), "tolist"):

@@ -20,7 +20,7 @@ _worker_exits = ExitStack()
 
 
 def set_up(options: Options, identity: str, exits: ExitStack) -> list[Any]:
-    """The arguments that setup= adds. `identity` tells one decoration from another."""
+    """The arguments that setup= adds. `identity` is unique to each use of the decorator."""
     if options.setup is None:
         return []
     if options.setup_scope == "task":
@@ -31,7 +31,7 @@ def set_up(options: Options, identity: str, exits: ExitStack) -> list[Any]:
 
 
 def _entered(value: Any, exits: ExitStack) -> Any:
-    """A context manager cannot swallow an error here: the task would end with a short result."""
+    """Enters a context manager. It may not swallow an error, or the task would lose records."""
     if not hasattr(type(value), "__enter__") or not hasattr(type(value), "__exit__"):
         return value
     entered = value.__enter__()

@@ -13,7 +13,7 @@ from _spark_plugin.host.context import start_jvm
 from spark_itask.cli.requirements import Refusal
 
 _CAUSE = re.compile(r"\b(\w*(?:Error|Exception))(?:: (.+)|$)", re.MULTILINE)
-# Their own causes are a bare errno and a bare EOFException.
+# These say more than their innermost causes, a bare errno and a bare EOFException.
 _TELLING = re.compile(r"Cannot run program .*|Python worker exited unexpectedly \(crashed\)")
 
 

@@ -10,7 +10,7 @@ from spark_itask.cli.requirements import Refusal
 
 
 def files(path: str | Path) -> list[Path]:
-    """The file, or those in a directory's tree. As in Spark, names with . or _ first are left."""
+    """The file, or all under a directory. As in Spark, names that start with . or _ are skipped."""
     path = Path(os.path.expanduser(path))
     if not os.path.exists(path):
         raise Refusal(f"{path} does not exist. Give a local file or directory.")

@@ -34,7 +34,7 @@ class Call:
 
 
 class Calls:
-    """Both ways give what each call returns. It must be used up before the next is asked for."""
+    """Both methods yield each call's output, which must be read before the next is asked for."""
 
     def __init__(self, loop: ScaleLoop, call: Call) -> None:
         self._loop, self._call = loop, call
@@ -90,8 +90,8 @@ def _name_key(key: Key, buckets: list[Bucket]) -> str:
 def _next_buckets(loop: ScaleLoop, buckets: Buckets, waiting: list[Bucket]) -> list[Bucket]:
     """Takes the buckets of one call off `waiting`, and splits as few as it can.
 
-    Slow start sizes each call from the last. So the heaviest bucket that fits goes first, and
-    while most are too heavy, calls are as large as they may be.
+    The cap on a call's input grows only from the size of the last call. So the heaviest bucket that
+    fits goes first, and while most buckets are above the cap, each call is filled up to it.
     """
     cap, length = loop.cap(), loop.forced_length() or 1 << 62
 
@@ -120,7 +120,7 @@ def _next_buckets(loop: ScaleLoop, buckets: Buckets, waiting: list[Bucket]) -> l
 
 
 def _read_head(loop: ScaleLoop, source: Iterator[Any]) -> tuple[deque[list[Any]], int, bool]:
-    """As much as a first call may have, its weight, and whether that is the whole partition."""
+    """Reads the input of a first call. Returns it, its weight, and whether the source ended."""
     head: deque[list[Any]] = deque()
     total, cap = 0, 0 if loop.forced else loop.cap()
     while total <= cap:

@@ -189,7 +189,7 @@ class Batches(Records):
         self._pieces: _Pieces | None = None
 
     def put_back(self, pending: list[Any]) -> None:
-        """The waiting piece is cut again, to the size that the last call has led to."""
+        """Takes back the piece that waits for the next call, to cut it to that call's size."""
         if pending and self._pieces:
             pending.clear()
             self._pieces.rewind()
@@ -245,7 +245,7 @@ class Batches(Records):
 
 
 class _Pieces(Iterator[Any]):
-    """The batches, split so that no piece is too much for one call, or passes the end of a run."""
+    """Splits batches into pieces that fit one call, and that end where `boundary=` allows."""
 
     def __init__(
         self, loop: ScaleLoop, batches: Iterator[Any], boundary: Boundary | None, keyed: bool
@@ -253,7 +253,7 @@ class _Pieces(Iterator[Any]):
         self._loop, self._boundary, self._keyed = loop, boundary, keyed
         self._batches = filter(_length, batches) if boundary else batches
         self._forced = loop.task.forced_lengths() if loop.forced else iter(())
-        self._batch: list[Any] = []  # until its last piece has been given, and the next asked for
+        self._batch: list[Any] = []  # the batch being split, which `rewind` may need again
         self._rows = self._weight = 0  # of that batch
         self._start = self._stop = self._given = self._forced_rows = 0
         self._rewound = False
@@ -283,8 +283,9 @@ class _Pieces(Iterator[Any]):
         self._stop, self._rewound, self._given, self._last = self._start, True, 0, []
 
     def _to_boundary(self, boundary: Boundary, piece: Any, start: int) -> Any:
-        """A run of one boundary value cannot be cut, so its pieces double until it ends."""
+        """Rows with one boundary value stay in one call. Ends the piece where the value changes."""
         if self._last and boundary.first(piece) == self._last[0]:
+            # The call cannot end here anyway, so each piece doubles the rows that it has had.
             if self._given > len(piece) and not self._loop.forced:
                 piece = rows_between(self._batch[0], start, start + self._given)
             keys = list(boundary.values([piece]))
@@ -356,7 +357,7 @@ def _merge(names: list[str], reverse: bool, runs: tuple[Iterator[Any], ...]) -> 
 
 
 def _gather(chosen: list[tuple[Any, int]]) -> Any:
-    """One frame of these rows. The rows chosen from any one frame are consecutive in it."""
+    """One frame of these rows. The rows that come from any one frame are consecutive in it."""
     spans: dict[int, list[Any]] = {}
     for box, row in chosen:
         spans.setdefault(id(box), [box[0], row, row])[2] = row + 1

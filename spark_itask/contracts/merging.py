@@ -37,10 +37,10 @@ class MergeTable:
         self._table: dict[Any, Any] = {}
         self._buckets: Buckets | None = None
         self._packed_runs = PackedRuns(loop, merge)
-        self._keys_are_comparable = True  # by their packed bytes, as far as is known
+        self._keys_are_comparable = True  # until `fold_packed` cannot compare some by their bytes
         self._failure: BaseException | None = None
         self._misfits: dict[int, int] = {}  # by depth, the first weight that did not fit
-        # Heavy pairs stay out of the runs, where each would sit in memory waiting for its turn.
+        # A merge holds one pair of each run in memory, so large pairs get a file of their own.
         self._heavy_file = SpillFile.of(loop)
         self._heavy: list[tuple[int, int, int]] = []
 
@@ -49,7 +49,7 @@ class MergeTable:
         if type(output) is DICT_ITEMS and (
             self._buckets is not None or kernel.weigh(output) > manager.max_held
         ):
-            # Its keys are distinct and the table cannot keep them, so folding it gains little.
+            # Its keys are distinct, and would be spilled anyway, so they skip the dict.
             self.serialize()
             began = time.perf_counter()
             self.spill(output)
@@ -107,7 +107,7 @@ class MergeTable:
         return False
 
     def _packed_need(self, bucket: Bucket) -> float:
-        """The part of `_packed_room` that merging the bucket takes if it stays packed."""
+        """The fraction of `_packed_room` that merging the bucket as bytes needs."""
         if not (self._keys_are_comparable and bucket.batches.file.is_packed):
             return math.inf
         need = bucket.batches.size * 9 // 8 + _INDEX_ENTRY * bucket.count
@@ -122,7 +122,7 @@ class MergeTable:
         return max(int(bucket.weight / self._packed_need(bucket)), self._loop.budget.room // 4)
 
     def _merge_packed(self, bucket: Bucket, runs: SortedRuns) -> bool:
-        """Adds the bucket's keys to the runs, if the quick way will do.
+        """Merges a bucket as bytes and adds it to the runs. False if that cannot be done.
 
         It declines a key that may not fit, since only `_merge_in_dict` can watch a value grow.
         """
@@ -173,7 +173,7 @@ class MergeTable:
             del batch
 
     def _is_light(self, row: Row) -> bool:
-        """Sets a heavy row aside."""
+        """Writes a large row to `_heavy_file`, and then returns False."""
         if (weight := kernel.weigh(row[2])) > BATCH:
             self._heavy.append((row[0], *self._heavy_file.write([row], weight)))
         return weight <= BATCH

@@ -33,7 +33,7 @@ class Key:
 class Order:
     merger: Merger
     verified: Callable[[Iterable[Any], Callable[[Any, Any], None]], Iterator[Any]]
-    """Passes an output on, and calls the function with two neighbours that are out of order."""
+    """Iterates over an output, and calls its second argument with any neighbours out of order."""
 
 
 class Records(RecordFormat):
@@ -63,7 +63,7 @@ class Records(RecordFormat):
         return outputs
 
     def length(self, records: Iterable[Any], count: int) -> int:
-        """The positions that `count` records take."""
+        """The rows in `records`. Plain records are one row each, so that is their `count`."""
         return count
 
     def between(self, records: Iterable[Any], start: int, stop: int) -> Iterator[Any]:

@@ -41,7 +41,7 @@ class _Staged:
 
 
 class ReplayedCalls(Calls):
-    """Reads each call's input before the call, so that an abort never strikes upstream."""
+    """Stores a call's input first, so that an abort is never raised inside upstream code."""
 
     def __init__(self, loop: ScaleLoop, call: Call, format: Records) -> None:
         super().__init__(loop, call)
@@ -152,7 +152,7 @@ def _is_for_lack_of_memory(error: BaseException) -> bool:
 
 
 def output_of(call: Call, records: Iterator[Any], returned: list[Any]) -> Iterator[Any]:
-    """What the call gives. If that is not records, it goes to `returned`."""
+    """Yields the call's output. A result that is not iterable is appended to `returned`."""
     output = call(records)
     try:
         output = iter(output)
@@ -166,7 +166,7 @@ _abortable = {Call.__call__.__code__}
 
 
 def abortable(function: _Function) -> _Function:
-    """Marks a function of this package that only passes a call on, and may be left anywhere."""
+    """Marks a wrapper around the user's function, in which an abort may safely be raised."""
     _abortable.add(function.__code__)
     return function
 

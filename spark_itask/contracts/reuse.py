@@ -1,4 +1,4 @@
-"""Copies the records of a producer that refills one object, so that several can be held."""
+"""Copies the records of a generator that changes and yields the same object each time."""
 
 import copy
 import pickle
@@ -15,7 +15,7 @@ from spark_itask.spill.spill_file import BATCH, LocalPickler
 
 
 def safe_to_hold(loop: ScaleLoop, records: Iterable[Any]) -> Iterable[Any]:
-    """The same records, or copies of them if making the second one changed the first.
+    """The same records, or copies of them if producing the second one changed the first.
 
     Only the first is watched: copying every record would slow all the producers that need none.
     If it is large, its pickle waits on disk, so the result never depends on free memory.

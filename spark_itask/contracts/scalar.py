@@ -10,7 +10,7 @@ from spark_itask.contracts.replay import attempt, output_of
 from spark_itask.runtime.scale_loop import ScaleLoop
 
 Narrow = Callable[[int, int], int]
-"""Takes a slice's first row and its length, just before it is used, and may give a shorter one."""
+"""Called with each slice's first row and length, before its use. Returns the length to use."""
 
 
 def pieces(

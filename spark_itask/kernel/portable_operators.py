@@ -143,9 +143,9 @@ def tag(records: Iterator[Any], side: int, indexed: bool, /) -> Iterator[Pair]:
 
 
 def while_constant(pairs: Iterator[Any], stopped: list[Any], /) -> Iterator[Pair]:
-    """The pairs for which it cannot show when they are copied. The first other goes to `stopped`.
+    """Yields pairs while they are safe to copy early. The first that is not goes to `stopped`.
 
-    They are immutable, have no NaN in their key, and have at most MOST_PARTS parts.
+    A safe pair is immutable, has no NaN in its key, and has at most MOST_PARTS parts.
     """
     return staying_failed(_while_constant(pairs, stopped))
 
@@ -172,7 +172,7 @@ def _spend(value: Any, is_key: bool, parts: int) -> int:
 
 
 def pieces(rows: Iterator[Row], side: int, most: int, divide: Divide, /) -> Iterator[Pair]:
-    """One piece for a side's single value, or for a constant key's that weigh under `most`.
+    """One piece a group, if it has one value, or an immutable key and weighs under `most`.
 
     Any other group's pieces are those of `divide(key, values)`.
     """

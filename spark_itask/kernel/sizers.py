@@ -1,4 +1,4 @@
-"""The bytes of values that keep their contents where the collector does not see them."""
+"""The sizes of objects whose contents `gc.get_referents` does not show, such as a BytesIO."""
 
 import sys
 from collections.abc import Callable

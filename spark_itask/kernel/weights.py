@@ -17,9 +17,9 @@ from typing import Any
 BytesOf = Callable[[Any], int]
 
 BUDGET, SHARE = 2048, 16
-"""The parts that one weighing looks at, and those that are set aside for each nested part."""
+"""How many parts one weighing looks at, and how many of those each nested container is sure of."""
 SHALLOW, DEEPEST = 4, 64
-"""How far down it goes once the budget is spent, and until then."""
+"""The levels of nesting that it follows after the budget is spent, and before."""
 WHOLE, FIELDS, SAMPLE = 128, 32, 8
 _OBJECT, _POINTER, _ENTRY, _DICT, _LARGE, _HEAVIEST = 64, 8, 32, 128, 256, 1 << 40
 
@@ -69,7 +69,7 @@ def _flat(value: Any) -> int:
 
 
 def _step(length: int, budget: int) -> int:
-    """From one part that is looked at to the next. It is odd, as parts often alternate."""
+    """The stride of the sample. It is odd, since two kinds of item often alternate."""
     if length <= FIELDS or length <= min(budget, WHOLE):
         return 1
     return length // (SAMPLE if budget < WHOLE else FIELDS) | 1

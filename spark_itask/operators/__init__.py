@@ -6,5 +6,5 @@
 
 combining, grouping and sorting are the operators, and running has their scale loops. stored_values
 keeps a large group on disk, and batching writes the shuffle when the serializer is off.
-content_order sorts records that have no order of their own, for what goes by position.
+content_order gives records a repeatable order, which repartition and randomSplit need.
 """

@@ -18,13 +18,13 @@ from spark_itask.operators.sorting import sorted_in
 from spark_itask.runtime.task import Task
 
 _HEAD = 48
-"""The leading bytes that a rank keeps, so that a late field which varies moves no record."""
+"""A sort key starts with this many bytes of content, so later fields only break ties."""
 _DEEPEST = 32
 _FLOAT = struct.Struct(">cd").pack
 
 
 def sort(task: Task, name: str, records: Iterable[Any]) -> Outputs:
-    """(position in the input, record), by content. Records that tie can stand for each other."""
+    """(position in the input, record), by content. Records that tie are interchangeable."""
     with OperatorLoop(name, task) as loop:
         ranked = ((rank(pair[1]), pair) for pair in enumerate(safe_to_hold(loop, records)))
         for output in sorted_in(loop, None, False, ranked):
@@ -46,7 +46,7 @@ def _short(data: Any) -> bytes:
 
 
 def _tree(value: Any, levels: int) -> bytes:
-    """An object that occurs twice is read twice."""
+    """The value's content as bytes. An object that occurs twice is encoded twice."""
     if leaf := _leaf(value):
         return leaf
     if not levels:

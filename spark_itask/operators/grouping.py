@@ -1,4 +1,4 @@
-"""groupByKey, cogroup and the joins. Pieces and rows are described in portable.py."""
+"""groupByKey, cogroup and the joins. kernel/portable_operators.py describes pieces and rows."""
 
 import io
 import pickle
@@ -24,7 +24,7 @@ from spark_itask.spill.sorted_runs import SortedRuns
 from spark_itask.spill.spill_file import BATCH, LocalPickler, SpillFile
 
 PROBE = 1 << 14
-"""The records that show whether grouping before the shuffle pays."""
+"""How many records a map task groups, to see whether their keys repeat enough to go on."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Grouping:
     name: str
     sides: int
     joins: bool
-    """Whether the rows become a join's product. Not a function, as an executor may lack the C."""
+    """Whether this is a join. A flag, since an executor without the C could not unpickle `join`."""
     options: tuple[Any, ...]
     default_placement: bool = True
     """False for a user's partitionFunc, which stock calls once a key and may be slow."""
 
     @property
     def stock_holds(self) -> bool:
-        """Whether stock holds the records until the partition ends. A join's union pickles them."""
+        """Whether stock pickles records only at the partition's end. For a join it does at once."""
         return self.sides == 1
 
     def finish(self, rows: Iterator[Row]) -> Iterator[Pair]:
@@ -58,7 +58,7 @@ def group_early(task: Task, grouping: Grouping, side: int, records: Iterable[Any
     if not grouping.stock_holds:
         yield pieces
         return
-    # To keep their order, all the records after one that must be held are held too.
+    # From the first mutable record on, all are grouped before they are sent, to keep their order.
     stopped: list[Pair] = []
     yield kernel.while_constant(pieces, stopped)
     if stopped:
@@ -93,7 +93,7 @@ def _probe(grouping: Grouping, table: Grouper, pieces: SliceIterator) -> bool:
 
 
 def _divide(grouping: Grouping, side: int, key: Any, values: list[Any]) -> Iterator[Pair]:
-    """Each piece of a key such as NaN becomes a group, so there are as many as stock sends."""
+    """Splits a large group. Each piece of a key like NaN ends as a group, so those follow stock."""
     if not grouping.stock_holds and _has_nan(key):
         yield from ((_copy(key), (side, value)) for value in values)
         return

@@ -21,7 +21,7 @@ class OperatorLoop(ScaleLoop):
         super().__init__(name, task, self._new_sizer())
 
     def _position(self) -> tuple[str, str]:
-        """With no advice about user functions."""
+        """An operator has no options, so its error gives no advice about those."""
         position = self.slice.offset + self._read_so_far()
         return f"a record at or before position {position}", MAKE_IT_SMALLER
 

@@ -9,7 +9,7 @@ from spark_itask.spill.spill_file import SpillFile
 
 
 class StoredRange(NamedTuple):
-    """Stands in a group for consecutive values on disk. Those may include further ranges."""
+    """A placeholder in a group for consecutive values on disk, which may include placeholders."""
 
     offset: int
     length: int

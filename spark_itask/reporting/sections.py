@@ -22,14 +22,14 @@ class Section(NamedTuple):
 
 
 def printable(name: str) -> str:
-    """Spells out what would steer a terminal, or could not be encoded."""
+    """Escapes control characters, and others that cannot be printed."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
 def sections(
     itasks: Stats, shuffles: "zc_serializer.Stats | None", enough: Sequence[str]
 ) -> list[Section]:
-    """`enough` names the settings that would have been."""
+    """`enough` has sentences on the settings under which failed tasks would have fitted."""
     found = [*_memory(itasks, enough), _itasks(itasks), *_failures(itasks), *_shuffles(shuffles)]
     has_run = itasks.functions or itasks.counters or itasks.requeues or itasks.failures
     if has_run or shuffles not in (None, zc_serializer.Stats()):

@@ -40,13 +40,13 @@ _LIVE = Outcome.RUNNING, Outcome.WAITING
 class Attempt:
     outcome: int = Outcome.RUNNING
     fresh: bool = True
-    """Whether its worker had run no other task. Otherwise that may be why it failed."""
+    """Whether its worker had run no other task, whose leftovers could have caused a failure."""
     has_loaded: bool = False
     """Whether its functions have been unpickled."""
     sliced: bool = False
     start: int = 0
     rows: int = 0
-    """With `start`, the slice in hand. 0 between two slices."""
+    """The length of the slice being processed, which begins at `start`. 0 between two slices."""
     alone: bool = False
     barrier: bool = False
     task: int = 0
@@ -55,7 +55,7 @@ class Attempt:
     """What its worker held when it had loaded its first functions."""
     # What the watchdog adds.
     crowded: bool = False
-    """Whether other tasks were running. Then they may be why it failed."""
+    """Whether other tasks were running, whose memory could have caused its failure."""
     source: int = 0
     limit: int = 0
     peak: int = 0
@@ -72,7 +72,7 @@ class Attempt:
 
 
 class Lesson:
-    """What follows from a task's earlier attempts. None stands for one that left no record."""
+    """How to run a task, given its earlier attempts. None stands for one that left no record."""
 
     def __init__(self, earlier: Sequence[Attempt | None]) -> None:
         self._failures = failures = [own for own in earlier if own and own.ran_out]
@@ -110,7 +110,7 @@ class Lesson:
 
 
 class AttemptFiles:
-    """Those of one function in one task attempt. An error of the disk is ignored."""
+    """The records of one step of a task, a file for each attempt. Disk errors are ignored."""
 
     def __init__(self, stage: int, function: int, partition: int, number: int) -> None:
         self._stage, self._number, self._file = "", number, -1
@@ -180,7 +180,7 @@ def read(path: str) -> Attempt | None:
 
 
 def write(path: str, attempt: Attempt) -> None:
-    """In place of another worker's record."""
+    """Overwrites another worker's record, as the watchdog does."""
     with suppress(OSError), open(path, "r+b") as file:
         file.write(_RECORD.pack(*vars(attempt).values()))
 

@@ -1,4 +1,4 @@
-"""The attempt that this worker is running: what it has learned, and what it leaves behind."""
+"""The attempt that this worker is running: how it should run, and the record that it keeps."""
 
 import os
 from contextlib import suppress
@@ -17,7 +17,7 @@ _WHILE_LOADING = 256 << 20
 
 class CurrentAttempt:
     def __init__(self, task: Task, records: AttemptFiles, is_fresh: bool, can_slice: bool) -> None:
-        """For before any of the user's code runs."""
+        """Create it before any of the user's code runs."""
         self._task, self._records, self.can_slice = task, records, can_slice
         self.record = Attempt(fresh=is_fresh, barrier=task.barrier, base=_base or _WHILE_LOADING)
         self.record.task, self.record.pid = task.attempt or 0, os.getpid()

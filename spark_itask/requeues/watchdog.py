@@ -25,12 +25,12 @@ WAKE = signal.SIGURG
 """Tells the daemon to read the limits, and an idle worker to drop what it holds. By default it is
 ignored, so it harms no process that does not expect it."""
 MARGINS = {YARN: 4 << 20, CGROUP: 16 << 20, SETTING: 0}
-"""A cgroup kills at once, and YARN only if the container is still too large when it looks."""
+"""How far below each limit it acts. A cgroup kills at once, and YARN only when it next polls."""
 FASTEST_GROWTH = 8 << 30
-"""Bytes a second, of all workers together. The next look comes before that fills what is spare."""
+"""Bytes a second, for all workers. Checks are so frequent that even this cannot pass a limit."""
 SHORTEST, LONGEST = 0.002, 0.1
 URGENT = 0.0003
-"""The seconds between looks while the present growth would fill what is spare within AHEAD."""
+"""The seconds between checks while the present growth would reach a limit in AHEAD seconds."""
 AHEAD = 0.01
 LEAST_GROWTH = 32 << 20
 """For spark.itask.memory, only a worker that has grown this much is ended.
@@ -38,9 +38,9 @@ LEAST_GROWTH = 32 << 20
 That setting may be less than idle workers take, and ending one would then not help.
 """
 DORMANT = 20 << 20
-"""An idle worker that holds less has nothing to drop."""
+"""An idle worker that holds less than this is not worth restarting."""
 NEW_DAEMON = 160 << 20
-"""What a daemon and its first workers add. With less to spare, one must be seen as it starts."""
+"""What a new daemon and its workers take. With less to spare, processes are listed more often."""
 PATIENCE = 0.1
 
 _watchdog: "_Watchdog | None" = None
@@ -74,7 +74,7 @@ def wake() -> None:
 
 
 def _look_in(seconds: float) -> None:
-    """It repeats, since Python misses a signal that comes just before the daemon's `poll`."""
+    """Sets a timer that repeats, since Python misses a signal just before the daemon's `poll`."""
     signal.setitimer(signal.ITIMER_REAL, seconds, min(seconds, SHORTEST))
 
 
@@ -136,7 +136,7 @@ class _Watchdog:
         return min(full or rooms, key=lambda room: room.spare, default=None)
 
     def _make_room(self, room: Room, coming: int) -> bool:
-        """Idle workers are slow to let go, so they start before the `coming` bytes have come."""
+        """Restarts idle workers to free the `coming` bytes. Past the limit, ends the largest."""
         live = attempts.live()
         running = {path: own for path, own in live.items() if own.outcome == Outcome.RUNNING}
         idle = set(self._tree.workers()) - {own.pid for own in live.values()}

@@ -1,7 +1,7 @@
 """The memory that one ITask may use now, and what it does when that is not enough.
 
-An ITask works in steps: a call, or the merge of one bucket. `growth` is what the worker has
-gained since the step began, and `room` is how far that may go.
+An ITask works in steps: a call, or the merge of one bucket. `growth` is the bytes by which the
+worker has grown since the step began, and `room` is the most that it should grow by.
 """
 
 import os
@@ -22,7 +22,7 @@ from spark_itask.runtime.worker import current_worker, refusing_limit
 from spark_itask.runtime.worker_table import Rank
 
 SHARE = 0.45
-"""The fraction of the available memory that a step may use. A dict may yet double its table."""
+"""The fraction of the available memory that a step may use. The rest lets a dict double in size."""
 HARD_LINE = 0.8
 """The fraction of the available memory at which a call that can be replayed is aborted."""
 MIN_ROOM = 1 << 20
@@ -43,7 +43,7 @@ class MemoryBudget:
         self._position: Callable[[], tuple[str, str]] | None = None
 
     def open(self, position: Callable[[], tuple[str, str]]) -> None:
-        """`position` gives an error its subject and advice, when `naming` has none."""
+        """`position` tells an error what did not fit and what to do, unless `naming` does."""
         self._position = position
         self._watch = self._recent = self.worker.monitor.watch()
         self.worker.enter(self)
@@ -56,7 +56,7 @@ class MemoryBudget:
 
     def close(self) -> None:
         self.worker.leave(self)
-        # These refer back to the ITask, and the cycle would keep those upstream open.
+        # These refer back to the ITask. That cycle would keep upstream ITasks from being closed.
         self._subject = self._position = None
 
     @property
@@ -90,7 +90,7 @@ class MemoryBudget:
         self._expected = growth
 
     def end_call(self, records: int) -> Watch:
-        """Frees what the call has left, and gives its use of memory."""
+        """Frees the call's garbage, and returns the record of how much memory it used."""
         monitor, watch = self.worker.monitor, self._watch
         monitor.reclaim(collect=False)
         least_need = watch.peak_growth if records == 1 else 0
@@ -110,13 +110,13 @@ class MemoryBudget:
         self.rank = Rank.FINISHING
 
     def begin_merging(self) -> None:
-        """For after the last call. Returns its memory, so that the merge needs fewer passes."""
+        """After the last call: gives its memory back to the system, so the merge has more room."""
         self.rank = Rank.MERGER
         kernel.trim()
         self.admit()
 
     def pressed(self) -> bool:
-        """Whether the task should let go of what it has built. Waiting data is spilled first."""
+        """Whether memory is short, even after spilling all the data that no call is using."""
         self.worker.monitor.read()
         if (now := time.monotonic()) - self._consulted > CONSULT_EVERY:
             self._consult()
@@ -133,7 +133,7 @@ class MemoryBudget:
         return self.pressed() and self.growth - unavoidable > line
 
     def require_fit(self) -> None:
-        """For work that cannot be cut: makes what room it can, and fails past the whole limit."""
+        """For work that cannot be interrupted: spills, and raises if it alone fills the limit."""
         if self.pressed():
             self._refuse_beyond_limit(self.growth)
             self._write_down_if_grown()
@@ -153,7 +153,7 @@ class MemoryBudget:
             self.task.write_down(self.task.subject)
 
     def cannot_fit(self, limit: limits.Limit | None = None) -> CannotFitError:
-        """Without a `limit`, it is for an allocation that has been refused."""
+        """The error for passing `limit`, or without one for an allocation that has failed."""
         self.sample()
         limit = limit or refusing_limit(self.task)
         subject, advice = self._subject() if self._subject else None, MAKE_IT_SMALLER
@@ -203,7 +203,7 @@ class MemoryBudget:
         self._consulted = time.monotonic()
 
     def _reserve(self, decision: Decision) -> int:
-        """Takes the scheduler's decision, and answers with the most that this step may reach."""
+        """Sets `room` from the scheduler's decision. Returns the bytes to reserve for the step."""
         worker = self.worker
         self.must_park, self._available = not decision.run, decision.available
         limit, share = worker.monitor.address_limit, SHARE / len(worker.running) ** 0.5

@@ -25,12 +25,12 @@ class Sample:
 
     @property
     def held(self) -> int:
-        """Its resident memory in any case."""
+        """Its resident memory, whatever `memory` measures."""
         return self.memory if self.resident is None else self.resident
 
 
 class Shortfall(NamedTuple):
-    """One worker has shown that it needed this many bytes, and the limit did not leave them."""
+    """A worker needed at least `need` bytes, and could not get them under `limit`."""
 
     limit: Limit
     need: int
@@ -42,7 +42,7 @@ class Failure(NamedTuple):
     stage: int
     attempts: int
     error: str
-    """The message of the last."""
+    """The message of the last attempt."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Stats(FunctionStats):
     timeline: tuple[Sample, ...] = field(default=(), repr=False)
     failures: tuple[Failure, ...] = field(default=(), repr=False)
     shortfalls: tuple[Shortfall, ...] = field(default=(), repr=False)
-    """The greatest under each source of a limit."""
+    """For each source of a limit, the need that exceeded it by the largest factor."""
 
 
 class TaskCounters:
@@ -106,7 +106,7 @@ class TaskCounters:
             self.timeline = _thinned(self.timeline)
 
     def share(self, together: str, functions: list[str]) -> None:
-        """Counts for each of several functions what they have done as one ITask."""
+        """Copies the counts of UDFs that ran as one ITask, named `together`, to each of them."""
         counts, peak = self.counts.pop(together, Counter()), self.peaks.pop(together, 0)
         for function in functions:
             self.counts[function].update(counts)

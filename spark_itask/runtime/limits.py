@@ -13,9 +13,9 @@ from _spark_plugin.settings import format_bytes
 ADDRESS_SPACE = "the address-space limit (spark.executor.pyspark.memory)"
 FREE_MEMORY = "the machine's free memory"
 USABLE = 0.9
-"""The rest of a shared limit is for growth between two readings."""
+"""The fraction of a shared limit that is handed out. The rest absorbs growth between readings."""
 ROOMY = 0.72
-"""A container that is less full than this is no reason to spill."""
+"""While the container is less full than this fraction, a first attempt is not interrupted."""
 _REMEDIES = {
     ADDRESS_SPACE: "raise spark.executor.pyspark.memory (an executor's running tasks share it)",
     SETTING: "raise spark.itask.memory",

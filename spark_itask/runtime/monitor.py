@@ -42,7 +42,7 @@ class Watch:
         return self._above_start(self.peak_address_space, self.peak_resident)
 
     def lower_start(self) -> None:
-        """Makes growth count from the last reading, wherever that is below the start."""
+        """If memory has fallen below where it started, counts growth from the lower level."""
         self.address_space = min(self.address_space, self._monitor.address_space)
         self.resident = min(self.resident, self._monitor.resident)
 
@@ -76,7 +76,7 @@ class Monitor:
         kernel.unwatch()
 
     def restart(self) -> None:
-        """Sets the reserve aside again after a MemoryError has used it."""
+        """Maps the reserve of address space again, after it was freed to handle a MemoryError."""
         self.stop()
         self.start()
 
@@ -95,7 +95,7 @@ class Monitor:
         return watch
 
     def reclaim(self, collect: bool) -> None:
-        """Frees what a finished call has left: its cycles if `collect`, and its segments."""
+        """Frees the serializer's unused segments, and with `collect` runs the garbage collector."""
         collector.reclaim(collect)
         self.read()
 

@@ -18,7 +18,7 @@ class Waiting(Protocol):
 
 
 class _Filled(threading.local):
-    """A thread spills only what it has filled. A function's pool may read its input in another."""
+    """Kept for each thread, so that none spills a partition while another is adding to it."""
 
     def __init__(self) -> None:
         self.waiting: weakref.WeakSet[Waiting] = weakref.WeakSet()
@@ -26,7 +26,7 @@ class _Filled(threading.local):
 
 
 class PartitionManager:
-    """Spilled data comes back a batch at a time as it is read, so nothing is spilled twice."""
+    """It only spills. Data is read back a batch at a time as it is used, and not spilled again."""
 
     def __init__(self) -> None:
         self.max_held = IDLE_MAX_HELD

@@ -26,11 +26,11 @@ class RecordFormat:
     """The sorted runs that one pass may merge."""
 
     def rows(self, record: Any) -> int:
-        """How many positions a record takes. More than one needs `check_every` to be 0."""
+        """The rows in a record. A format that can have more than one sets `check_every` to 0."""
         return 1
 
     def put_back(self, pending: list[Any]) -> None:
-        """After a cut, it may empty `pending` and have the source give that record's rows again."""
+        """`pending` has the first record after a cut. A format may take it back, to split it."""
 
     def reduce(self, value: Any) -> Any:
         """A better way to spill a value than its own `__reduce__`, or NotImplemented."""

@@ -122,7 +122,7 @@ class ScaleLoop:
     def search_for_size(self, seconds_owed: float = 0) -> None:
         """From now on calls may be smaller than memory allows, where that is quicker.
 
-        `seconds_owed` is work that the present call leaves for later.
+        `seconds_owed` is added to the present call's time, for merging that it causes later.
         """
         self._call_began -= seconds_owed
         if self._cuts and not self.forced:
@@ -137,8 +137,8 @@ class ScaleLoop:
     ) -> Iterator[SliceIterator]:
         """Consecutive slices: one if there are no records, and otherwise none that is empty.
 
-        A slice's `cut` says that another follows. Let go of what it built before asking for that
-        one. A slice that is not read to its end is the last.
+        If a slice's `cut` is set, another follows: release what was built from this one before
+        asking for it. A slice that is not read to its end is the last.
         """
         source, self._more_follows = iter(records), False
         pending = list(islice(source, 1))
@@ -169,16 +169,16 @@ class ScaleLoop:
         return self._next_slice(source, pending, boundary)
 
     def aborted(self, weight: int, rows: int) -> None:
-        """Forgets a call on `weight` of input that did not fit. The next gets half at most."""
+        """Notes that a call on this much input did not fit. The next gets half of it at most."""
         self.count("replays")
         self._iterator, self._call_ended = None, 0.0
-        self._cuts = True  # even in `check`'s whole run, or the same call would be tried for ever
+        self._cuts = True  # even where cuts were off, or the same call would be tried for ever
         self.budget.abort_call()
         self.interrupted("replay")
         self._sizer.halve(rows, weight, self.budget.room)
 
     def is_only_call(self) -> bool:
-        """Whether the present call is known to have had the whole partition."""
+        """Whether the present call has read the whole partition, so that nothing needs merging."""
         ended = self._iterator is not None and self._iterator.ended
         return ended and self.slice.is_first and not self._more_follows
 

@@ -21,7 +21,7 @@ LIMIT_LIFE = 0.1
 class Decision:
     run: bool
     available: int
-    """What the worker may hold above its base."""
+    """The bytes that the worker may hold above `Row.base`."""
 
 
 def decide(own: Row, others: Sequence[Row], budget: int, now: float) -> Decision:
@@ -54,7 +54,7 @@ def decide(own: Row, others: Sequence[Row], budget: int, now: float) -> Decision
 
 
 class Scheduler:
-    """One worker's side of it. No process is central: all decide alike from the worker table."""
+    """Each worker has one. There is no central process: all apply `decide` to the same table."""
 
     def __init__(self, shared: bool) -> None:
         self.row = Row()

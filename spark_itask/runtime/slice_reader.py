@@ -10,7 +10,7 @@ from spark_itask.runtime.record_format import Boundary, RecordFormat
 from spark_itask.runtime.sizing.sizer import Sizer
 
 STREAMING = 8
-"""A call that has read this many times its own growth is streaming, so it is checked less."""
+"""A call that has read this many bytes for each that it keeps is checked that much less often."""
 
 
 @dataclass
@@ -23,11 +23,11 @@ class SliceReader:
     forced_length: int | None = None
     offset: int = 0
     on_check: Callable[[], None] | None = None
-    run: tuple[Any, int] | None = None  # the boundary value that delays a cut, and its position
+    run: tuple[Any, int] | None = None  # the boundary= value that delays a cut, and its position
 
-    is_in_call = False  # as opposed to being stored for a later call
+    is_in_call = False  # False while the slice is only being stored, for a later call
     cause = ""
-    extra_rows = 0  # in the records that have passed, beyond one each
+    extra_rows = 0  # the rows read so far, less the records: a DataFrame's batch is one record
     _last: tuple[int, Any] = -1, None  # the count after the last check, and its boundary value
 
     def check(self, iterator: SliceIterator, record: Any, weight: int) -> bool:
@@ -83,5 +83,5 @@ class SliceReader:
         return False
 
     def _should_read_memory(self, iterator: SliceIterator, weight: int) -> bool:
-        """While every record is checked, memory is read at each 64th, and at heavy ones."""
+        """For when `check` runs at every record: only at each 64th, and at large ones."""
         return not iterator.count % 64 or weight >= self.format.check_every // 64

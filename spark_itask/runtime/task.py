@@ -52,19 +52,19 @@ class Task:
     tabular: bool = False
     """The records are the batches of a DataFrame, which may be split by rows."""
     cuts: bool = True
-    """False gives the result that `check` compares the others with."""
+    """False runs each function once on all its input, which `check` takes as the right result."""
     is_retry: bool = False
     yarn: Size | None = None
     patience: float = inf
-    """The seconds that it may still wait in silence, before Spark would kill its worker as idle."""
+    """The seconds that it may still spend waiting, before Spark would kill its worker as idle."""
     directories: tuple[str, ...] = field(default_factory=lambda: (tempfile.gettempdir(),))
     forced_lengths: Callable[[], Iterator[int]] = forced_lengths
     report_spill: Callable[[int, int], None] = lambda in_memory, on_disk: None
     save_accumulators: Callable[[], Callable[[], None]] = lambda: lambda: None
     subject: Callable[[], str] = str
-    """Names the rows in hand, for an error. A second line may say how to find them."""
+    """Describes the rows being processed, for an error. A second line may say how to find them."""
     write_subject: Callable[[str], None] | None = None
-    """On a retry: leaves that for the next attempt, in case this worker dies."""
+    """Set on a retry. It saves a subject on disk, for the next attempt if this worker dies."""
 
     @property
     def limits(self) -> Limits:
@@ -89,7 +89,7 @@ class Task:
             self.write_subject(subject() or "")
 
     def log(self, message: str) -> None:
-        """Writes to the executor's log. Outside Spark nobody has asked for one."""
+        """Writes to the executor's log. Outside a Spark task it writes nothing."""
         if self.attempt is not None:
             print(f"spark-itask: {message}", file=sys.stderr, flush=True)
 

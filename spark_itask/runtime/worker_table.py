@@ -22,7 +22,7 @@ class State(enum.IntEnum):
 
 
 class Rank(enum.IntEnum):
-    """Who is parked last."""
+    """Tasks with a higher number are parked first."""
 
     BARRIER = 0
     MERGER = 1
@@ -39,15 +39,15 @@ class Row:
     base: int = 0
     """What the worker would still hold if it were interrupted."""
     reserved: int = 0
-    """What it may come to hold before it next looks at the worker table."""
+    """The most that it may hold before it next reads the worker table."""
     need: int = 0
-    """The least memory that is of use to it."""
+    """The least memory above `base` with which it can make progress."""
     began: float = 0.0
     progressed: float = 0.0
 
 
 class WorkerTable:
-    """Open one a process: closing any descriptor of the file drops all the process's locks."""
+    """Open only one in a process: closing any descriptor of the file drops all its locks."""
 
     def __init__(self, directory: str) -> None:
         path = os.path.join(directory, "spark-itask.workers")

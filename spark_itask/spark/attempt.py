@@ -27,8 +27,8 @@ from spark_itask.spark.sql.undecorated import Undecorated
 from spark_itask.spark.sql.worker import adapt, decorated
 
 ARROW_POOL = "ARROW_DEFAULT_MEMORY_POOL"
-_LAST_BYTES = 2 << 20  # what is left when even a small allocation is refused
-_HUNG_UP = EOFError, BrokenPipeError, ConnectionResetError  # as the JVM does after `limit`
+_LAST_BYTES = 2 << 20  # with less address space left, even small allocations fail
+_HUNG_UP = EOFError, BrokenPipeError, ConnectionResetError  # the JVM hangs up after a `limit`
 
 
 def supervise(step: Step) -> Command:
@@ -44,14 +44,14 @@ def supervise(step: Step) -> Command:
 
 
 class _Supervised:
-    """As a context manager, it judges the error that leaves any part of the step."""
+    """A context manager around each part of the step. It decides whether an error is requeued."""
 
     def __init__(self, step: Step) -> None:
         self._step, self._task, self._pid = step, current_task(), os.getpid()
         self._kind = eval_types.kind_of(step.eval_type)
         self._attempt: CurrentAttempt | None = None
         self._undecorated: Undecorated | None = None
-        self._death: Attempt | None = None  # of the last attempt, if this one would die too
+        self._death: Attempt | None = None  # the last attempt, if it died and this one would too
         self._names: list[str] = []
         self._functions: list[Any] = []  # the UDFs, or an RDD's one pipelined function
         self._peak_before, self._peak = status("VmHWM"), 0
@@ -84,7 +84,7 @@ class _Supervised:
         return udfs.written_by(command._replace(function=function, deserializer=reader), write)
 
     def _begin(self, pickled: Any) -> None:
-        """Before the user's code runs. The pickle tells this step from the task's others."""
+        """Runs before the user's code. The pickle's checksum tells a task's steps apart."""
         step, task, context = self._step, self._task, self._step.context
         records = AttemptFiles(
             context.stageId(), zlib.crc32(pickled), context.partitionId(), context.attemptNumber()
@@ -138,7 +138,7 @@ class _Supervised:
     def __exit__(self, kind: object, error: BaseException | None, trace: Any) -> None:
         if error is None or os.getpid() != self._pid:
             return
-        error.__traceback__ = trace.tb_next  # the user sees stock's frames alone
+        error.__traceback__ = trace.tb_next  # leaves this file's frame out of the traceback
         try:
             explained = self._judge(error)
         except MemoryError:

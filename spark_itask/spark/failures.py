@@ -18,7 +18,7 @@ from spark_itask.runtime.limits import Limit
 CRASHED = "crashed workers"
 DIED = "Python worker exited unexpectedly"
 OUT_OF_MEMORY = "out of memory"
-"""Marks the function in which an attempt has run out of memory, until the driver reads that."""
+"""A counter for the function that ran out of memory. The driver turns it into `requeues`."""
 _PREFIX = "spark-itask counters: "
 _LINE = re.compile(f"{_PREFIX}(.*)")
 
@@ -53,7 +53,7 @@ def _parse(error: str, failed: bool, retried: bool) -> TaskCounters:
 
 
 def _message(error: str) -> str:
-    """Without the counters, and the stacks of Python and the JVM."""
+    """The error's text, without the line of counters or the stacks of Python and the JVM."""
     lines = _LINE.sub("", error.partition("\n\tat ")[0]).strip().splitlines()
     frames = [at for at, line in enumerate(lines) if line.startswith('  File "')]
     after = dropwhile(lambda line: line.startswith(" "), lines[frames[-1] :] if frames else lines)
@@ -61,7 +61,7 @@ def _message(error: str) -> str:
 
 
 def requeued_tasks(texts: list[str]) -> list[TaskCounters]:
-    """Of the attempts that were requeued on local[N], which Spark does not count as failed."""
+    """The counters of attempts requeued on local[N], which Spark does not count as failed."""
     return [_parse(text, failed=False, retried=True) for text in texts]
 
 
@@ -73,7 +73,7 @@ class FailedTasks:
         self._stages: dict[Any, Failure] = {}
 
     def read(self, sc: Any) -> list[TaskCounters]:
-        """Of each failed attempt that Spark still lists, or did when this was last called."""
+        """The counters of each failed attempt that Spark lists now, or did at an earlier call."""
         for stage, tasks in context.failed_attempts(sc, lambda at: len(self._seen.get(at, ()))):
             self._seen[stage] = [
                 _parse(error, True, number + 1 < self._attempts) for number, error in tasks

@@ -11,7 +11,7 @@ from pyspark import RDD
 from _spark_plugin.host import rdds
 
 Replacements = Mapping[str, Callable[..., Any]]
-"""Each gets every argument, defaults included. NotImplemented leaves the call to stock."""
+"""By method name. Each gets all arguments, and may return NotImplemented to leave it to stock."""
 _contexts: weakref.WeakSet[Any] = weakref.WeakSet()
 
 

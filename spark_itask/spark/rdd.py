@@ -1,7 +1,7 @@
 """The methods of RDD that spark.itask.operators replaces.
 
 The operators that stock builds on these (groupBy, sortBy, subtractByKey, subtract and
-intersection) follow by themselves. by_position.py has coalesce, and so repartition.
+intersection) need no replacement. by_position.py has coalesce, and so repartition.
 """
 
 import bisect

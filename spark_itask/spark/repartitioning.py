@@ -98,7 +98,7 @@ def _parts(records: Iterator[Any]) -> Iterator[list[Any]]:
 
 
 def _write_parts(parts: Iterator[bytes], stream: IO[bytes]) -> None:
-    """By way of a file, since the frame's length comes first."""
+    """Writes to a temporary file first, since a frame starts with its length."""
     with tempfile.TemporaryFile(prefix="itask-", dir=current_task().directories[0]) as file:
         file.write(_START)
         for part in parts:

@@ -18,7 +18,7 @@ def run(operator: Callable[..., Outputs], *args: Any) -> Iterator[Any]:
 
 
 class Partial:
-    """A partial whose executor says so if it lacks this package."""
+    """Unpickles as a functools.partial, with a clear error if the executor lacks this package."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self._call = function, *args

@@ -40,7 +40,7 @@ class ByKey:
 
 
 def _frozen(key: Any) -> Any:
-    """A key that can be hashed keeps its hash, so it finds its bucket from any batch."""
+    """A hashable equivalent. A hashable key stays as it is, so its bucket never changes."""
     with suppress(TypeError):
         hash(key)
         return key
@@ -63,7 +63,7 @@ class Bucket:
 
     @property
     def divisible(self) -> bool:
-        """False once all its keys have one hash."""
+        """False if all its keys have the same hash, so that splitting would not make it smaller."""
         return self.only_hash is None
 
     def __iter__(self) -> Iterator[Any]:
@@ -76,7 +76,7 @@ class Bucket:
 
 
 class Buckets:
-    """All in one file. Between calls it holds no objects, and at most its buffers."""
+    """A set of buckets that share one spill file. Only their write buffers stay in memory."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Buckets:
             self._flush()  # the next slice may be as large, and needs the memory
 
     def add(self, records: list[Any], positions: bytes | int) -> int:
-        """Writes one batch, and returns how many positions it had."""
+        """Writes one batch, and returns its number of records, or of rows for a DataFrame."""
         added = 0
         for index, own, places, weight, only_hash in self._partitioner(
             records, positions, self._depth, self._fanout
@@ -116,8 +116,8 @@ class Buckets:
     def _sized_for(self, source: Iterator[Any]) -> Iterator[Any]:
         """Chooses the number of buckets from the first records, and gives all the records again.
 
-        Nothing tells how many will follow, so records that can be packed get as many buckets as
-        an eighth of the room has buffers for. A bucket is split only past that many times the room.
+        The input's size is unknown, and a bucket that outgrows the room must be split again. So
+        records that can be packed get as many buckets as an eighth of the room has buffers for.
         """
         owner, head = self._owner, kernel.take(source, BATCH)[0]
         if head and isinstance(self._partitioner, ByKey) and kernel.pack(head) is not None:
@@ -127,7 +127,7 @@ class Buckets:
         return chain(iter(head), source)
 
     def _next_list(self, source: Iterator[Any]) -> list[Any]:
-        """Takes in records for as long as they can be packed, and gives a batch of those after."""
+        """Buffers records until one cannot be packed. Returns a batch that starts with that one."""
         if self._buffers and isinstance(self._partitioner, ByKey):
             key = self._partitioner.key
             self._position, left = self._buffers.add(source, self._position, key, self._write)
@@ -170,7 +170,7 @@ class Buckets:
         return [buckets[index] for index in sorted(buckets)]
 
     def split(self, bucket: Bucket, weight: int) -> list[Bucket]:
-        """Splits a bucket with another salt, into parts of about `weight` if it is even."""
+        """Splits a bucket with another salt, into parts that should weigh under `weight`."""
         self._owner.count("splits")
         fanout = min(max(2 * bucket.weight // max(weight, 1), 4), FANOUT)
         parts = Buckets(self._owner, self._partitioner, fanout, bucket.depth + 1)

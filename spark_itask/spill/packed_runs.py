@@ -1,4 +1,4 @@
-"""Runs of packed groups. No key or value of theirs is an object until the merge hands it on."""
+"""Sorted runs of keys and their values, which stay as bytes until the merge outputs them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -32,7 +32,7 @@ class PackedRuns:
 
     @property
     def is_full(self) -> bool:
-        """Whether one pass can merge no more. The other two thirds are for `SortedRuns`."""
+        """Whether merging the runs fills a third of the room. The rest is for `SortedRuns`."""
         most = 3 if self._owner.forced else self._owner.format.max_runs
         return len(self._runs) >= most or self._needed > self._owner.budget.room // 3
 

@@ -13,7 +13,7 @@ from spark_itask.spill.spill_file import BATCH, Extents, Place, SpillFile
 
 
 class Partition:
-    """The runtime's own DataPartition, which has no tag. The rules of that class hold."""
+    """Spilled when memory is short. Reading releases a record, and none may change once added."""
 
     def __init__(self, file: SpillFile | None) -> None:
         self.held = 0
@@ -92,7 +92,7 @@ class Partition:
         self._manager.grew(self, weight)
 
     def _spill_file(self) -> SpillFile:
-        """A subclass that was given none finds one here."""
+        """A subclass that passes no file to the constructor overrides this."""
         assert self._file
         return self._file
 

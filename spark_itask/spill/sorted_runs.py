@@ -17,9 +17,9 @@ def by_key(key: Callable[[Any], Any] | None, reverse: bool = False) -> Merger:
 
 
 class _Run(Partition):
-    """Only for `drain`. Its spilled records stay packed until their turn in the merge.
+    """One sorted run. Read it only with `drain`, which unpacks each record as the merge needs it.
 
-    So far more runs fit in one pass, and a record is still in the cache when it is used.
+    That lets many more runs fit in one pass, and keeps a record in the CPU's cache until its use.
     """
 
     def __init__(self, file: SpillFile) -> None:
@@ -33,7 +33,7 @@ class _Run(Partition):
 
     def _add(self, batch: list[Any], weight: int) -> None:
         super()._add(batch, weight)
-        if self._spill_file().size:  # more will spill, and this batch is still in the cache
+        if self._spill_file().size:  # runs already spill, so write this while the CPU has it cached
             self.serialize()
 
     def _write(self, file: SpillFile, batch: list[Any], weight: int) -> Place:
@@ -67,7 +67,7 @@ class SortedRuns:
         self._owner.budget.begin_merging()
         while len(groups := self._groups(self._runs)) > 1:
             self._owner.count("merge passes")
-            # The last merge has room for some runs as they are, beside this pass's results.
+            # Skip as many runs as the final merge can read directly, beside this pass's results.
             spared = max(len(groups[0]) - len(groups), 0)
             groups = self._groups(self._runs[spared:])
             self._runs, self._file = self._runs[:spared], SpillFile.of(self._owner)
@@ -81,7 +81,7 @@ class SortedRuns:
         return self._merger(tuple(run.drain() for run in runs))
 
     def _groups(self, runs: list[_Run]) -> list[list[_Run]]:
-        """Neighbouring runs, as many as can have a batch each in memory, and at least two."""
+        """Groups of neighbouring runs, each as large as one merge has room for, or else two."""
         fan_in = 4 if self._owner.forced else self._owner.format.max_runs
         groups: list[list[_Run]] = [[]]
         weight = 0

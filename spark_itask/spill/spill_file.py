@@ -23,7 +23,7 @@ from spark_itask.spill.storage import StorageOwner
 BATCH = 64 << 10
 """The weight of records that are written, and read back, together."""
 SMALL_BATCH = 8 << 10
-"""The bytes of a packed batch, where hundreds of them are in memory at once."""
+"""The bytes of a packed batch where hundreds are in memory at once, as in a merge."""
 Place = tuple[int, int]
 """A batch's offset and length in its file."""
 
@@ -37,9 +37,9 @@ def _recall(identity: int) -> Any:
 
 
 class LocalPickler(pickle.Pickler):
-    """Its pickles load in this process, for as long as `kept` lives.
+    """Pickles classes and functions by identity, so even those defined in a notebook come back.
 
-    Classes and functions stay in memory, so those of a notebook come back as themselves.
+    They are held in `kept`. The pickle loads only in this process, and only while `kept` lives.
     """
 
     def __init__(self, file: Any, kept: dict[int, Any], format: RecordFormat) -> None:
@@ -54,7 +54,7 @@ class LocalPickler(pickle.Pickler):
 
 
 class SpillFile:
-    """It has no name, so it vanishes with its last reference, or with a killed worker.
+    """An unlinked file, so its space is freed with its last reference, or when the worker dies.
 
     Any number of runs and buckets share one, each with its own `Extents`.
     """

@@ -1,4 +1,4 @@
-"""What spilling needs of the ITask that it serves. A scale loop is one such thing."""
+"""What spilling needs of the ITask that it serves. `ScaleLoop` provides it."""
 
 from typing import Protocol
 

@@ -40,9 +40,9 @@ class BatchSize(Sizer):
         self._measured = FEW
         self._limit = UNLIMITED  # half the last size that failed
         self._patience, self._fitted, self._retrying = PATIENCE, 0, False
-        self._most_fitted = 0  # the rows of the largest call since one last exceeded its room
+        self._most_fitted = 0  # the most rows that have fitted, since a call last exceeded its room
         self._loaded = 0  # what a task's first call has left behind, such as a model
-        self._too_costly: int | None = None  # the cost of the call that began the shrinking
+        self._too_costly: int | None = None  # the cost of the first call that exceeded its room
 
     @property
     def rows(self) -> int:
@@ -100,8 +100,8 @@ class BatchSize(Sizer):
         return rows > self.rows
 
     def _learn_speed(self, call: Footprint, cost: int) -> None:
-        seconds = call.seconds_before + call.seconds  # small calls also pay for the work between
-        # Half of such a peak would not fit the cache either, so the first trial is far smaller.
+        seconds = call.seconds_before + call.seconds  # with Spark's own work between calls
+        # Halving such a peak would not make it fit the CPU's cache, so try a size that would.
         if not self._search and min(cost, call.peak) > UNCACHED:
             self._search = RowSearch(call.rows * CACHED // cost)
         elif not self._search and seconds > LONG:

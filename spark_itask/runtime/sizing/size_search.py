@@ -11,7 +11,7 @@ SMALLEST = 512 << 10
 TRIAL = 0.1
 """The seconds that a size is tried for, or one call if that is longer."""
 GAIN = 0.95
-"""A new size must take less than this part of the time."""
+"""A new size is kept if it takes less than this fraction of the best size's time for a byte."""
 LONGEST_REST = 256
 """The most time between two trials, as a multiple of a trial's."""
 
@@ -20,7 +20,7 @@ class SizeSearch:
     """Tries calls `step` times smaller, then larger, and goes on for as long as each step gains."""
 
     step, smallest = 4, SMALLEST
-    slow = 200e-9  # seconds a byte. A function that takes longer is not waiting for the cache.
+    slow = 200e-9  # seconds a byte. For a slower function, the CPU's cache makes no difference.
 
     def __init__(self) -> None:
         self.weight = UNLIMITED
@@ -64,7 +64,7 @@ class SizeSearch:
 
 
 class RowSearch(SizeSearch):
-    """Counts rows. It measures one call as it is, and then tries `first_trial` rows."""
+    """Sizes in rows. It times one call at the present size, and then tries `first_trial` rows."""
 
     step, smallest, slow = 2, 1, math.inf
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from spark_itask.runtime.sizing.size_search import UNLIMITED, SizeSearch
 
 FIRST = 1 / 16
-"""The part of its room that the first slice may fill with input."""
+"""The weight of the first slice, as a fraction of the room."""
 SPEED_UP, BACK_OFF = 4, 0.7
 SMALL = 256 << 10
 
@@ -32,7 +32,7 @@ class Footprint:
 
 
 class Sizer:
-    """For a task whose memory grows as it reads, so that pressure ends its calls in time.
+    """The base policy, for a task that grows as it reads: a call ends when memory runs short.
 
     A call that reuses freed memory shows no growth for that part, so each call could take more
     input than the last, without end. The `ceiling` on a call's input stops that. With
@@ -40,7 +40,7 @@ class Sizer:
     """
 
     density = 0.0
-    """Bytes of peak for a byte of input. Memory is reserved by it while a call reads."""
+    """The peak to expect for each byte of input. That much is reserved while a call reads."""
     fixed_peak = smallest_abort = 0
     """What a call needs however small it is, and the growth below which it is never aborted."""
 
@@ -77,7 +77,7 @@ class Sizer:
         self._size_search = self._size_search or SizeSearch()
 
     def learn(self, call: Footprint, room: int) -> None:
-        """Takes in a call that has finished."""
+        """Adjusts the sizes after a call that has finished."""
         self._kept = call.kept
         if self._size_search:
             self._size_search.learn(call.weight, call.seconds)
@@ -90,19 +90,19 @@ class Sizer:
             self._tolerated = call.kept
 
     def halve(self, rows: int, weight: int, room: int) -> None:
-        """Takes in a call that did not fit."""
+        """Adjusts the sizes after a call that did not fit."""
 
     def _is_too_large(self, rows: int, growth: int, room: int) -> bool:
         return False
 
 
 class MapSideSizer(Sizer):
-    """Before a shuffle an interrupt costs no spill, so half the room is left for the writer."""
+    """Leaves half the room to the shuffle's writer. Interrupts are cheap here: none spills."""
 
     def cause_to_cut(self, weight: int, rows: int, growth: int, room: int) -> str:
         return "pressure" if growth > room // 2 else super().cause_to_cut(weight, rows, 0, room)
 
     def learn(self, call: Footprint, room: int) -> None:
-        """A later slice that reuses freed memory must not make an output too large to pickle."""
+        """Caps later slices, since one that reuses freed memory could get too large to pickle."""
         super().learn(call, room)
         self._ceiling = min(self._ceiling, max(call.weight, room // 2))

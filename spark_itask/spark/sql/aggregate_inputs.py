@@ -22,7 +22,7 @@ Bounds = Iterable[tuple[int, int]]
 def together(
     groups: list[pa.RecordBatch], to_columns: Callable[[list[pa.RecordBatch]], list[Any]]
 ) -> Iterator[tuple[Any, ...]]:
-    """Each group's columns. It converts now, and cuts them as they are asked for."""
+    """Each group's columns. All are converted now, and each group is sliced when it is read."""
     table, columns = pa.Table.from_batches(groups), []
     for field, column in zip(table.schema, table.columns, strict=True):
         parts = column.chunks

@@ -23,11 +23,11 @@ _PLAIN = {type(None), bool, int, float, str, bytes, datetime.date}
 _INT64 = range(-(1 << 63), 1 << 63)
 
 Result = list[Any]
-"""A group's, with a column or a list of plain values from each UDF."""
+"""The result of one group: from each UDF, a column or a list of plain values."""
 
 
 class Values:
-    """The `Copier` of results, which also makes their parts. A subclass knows its library."""
+    """Builds each UDF's part of a `Result`, and is the `Copier` of those, for pandas or Arrow."""
 
     _plain: set[type]
     _longest_list: int
@@ -38,7 +38,7 @@ class Values:
         return values if self._are_plain(values) else self._column(values)
 
     def of_window(self, value: Any, rows: int) -> Any:
-        """The same from its one value for all the rows."""
+        """A UDF's part of a result, from its one value for a whole window of `rows` rows."""
         if 0 < rows <= self._longest_list and self._are_plain([value]):
             return [value] * rows
         return self._repeated(value, rows)

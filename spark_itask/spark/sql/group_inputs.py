@@ -19,7 +19,7 @@ class Input(NamedTuple):
     """None if the function takes none, or if there are no rows."""
     rows: Any
     source: Any = None
-    """pandas 3 writes in place once nothing else refers to a column, and Arrow's is read-only."""
+    """Keeps the columns referred to. Otherwise pandas 3 would write to Arrow's read-only memory."""
 
 
 class Tables:
@@ -60,7 +60,7 @@ class Frames:
         return Input(key, frame, series)
 
     def together(self, groups: list[pa.RecordBatch]) -> Iterator[Input]:
-        """Converts now, and slices later: pandas' writes take longer with each slice that lives."""
+        """Converts now, and slices lazily, since each live slice slows pandas' writes down."""
         sources: dict[int, Iterator[Input]] = {}
         for alike in _by_nulls(groups):
             batches = [groups[i] for i in alike]
@@ -96,7 +96,7 @@ def _by_nulls(groups: list[pa.RecordBatch]) -> list[list[int]]:
 
 
 def _test_for(column: pa.ChunkedArray) -> Callable[[pa.Array], Hashable] | None:
-    """What to ask of each group's part of this column, if the answer can change its conversion."""
+    """A test for the nulls that change a group's dtype in this column, or None if none can."""
     kind = column.type
     if kind.num_fields:
         return lambda array: tuple(nulls_within(array))
@@ -111,7 +111,7 @@ def _test_for(column: pa.ChunkedArray) -> Callable[[pa.Array], Hashable] | None:
 
 
 def nulls_within(array: pa.Array) -> Iterator[bool]:
-    """A null in a list or a field changes the dtype of all its like, or makes them writable."""
+    """Whether each nested level has a null, which changes its dtype or makes it writable."""
     if isinstance(array, pa.StructArray):
         children = [array.field(i) for i in range(array.type.num_fields)]
     else:

@@ -1,4 +1,4 @@
-"""Describes the group in hand, for an error. The JVM does not send an aggregate its key."""
+"""Describes the current group, for an error. The JVM does not send an aggregate its key."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ def watched(command: Command, task: Task) -> Command:
 
 
 class WatchedGroups(Iterator[Any]):
-    """The same groups: by PySpark's version, a batch, its columns, or an iterator of those."""
+    """Notes each group as it passes. By version, one is a batch, its columns, or an iterator."""
 
     def __init__(self, groups: Iterable[Any], task: Task) -> None:
         self._groups, self._in_hand, self._positions = iter(groups), GroupInHand(task), count()
@@ -38,8 +38,9 @@ class WatchedGroups(Iterator[Any]):
 
 
 class GroupInHand:
-    """A small group's values are formatted only after an error. A large one's are at once, so that
-    nothing here keeps its batches alive.
+    """The current group's position, length and first values.
+
+    Values are formatted only after an error, or for a large group at once, so as not to hold it.
     """
 
     def __init__(self, task: Task) -> None:

@@ -32,7 +32,7 @@ class Copy(NamedTuple):
 
 class Copier(Protocol):
     def copy(self, result: Any) -> Copy | None:
-        """None for a result that is large, or of a kind that only stock can judge."""
+        """None for a result that is large, or that stock must check and convert alone."""
 
     def join(self, copies: list[Copy]) -> Any:
         """One result with the rows of these, which have one layout."""
@@ -100,7 +100,7 @@ class Results:
         held, self._held, self._size = self._held, [], 0
         batches = None
         if len(held) > 1:
-            with suppress(Exception):  # stock will say what is wrong, of the first result that is
+            with suppress(Exception):  # converted alone, the faulty result raises stock's error
                 batches = self._convert_together(held)
         if batches is None:
             for copy in held:

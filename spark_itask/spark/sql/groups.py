@@ -32,11 +32,11 @@ GROUPS_JOINED = "groups joined"
 RESULTS_JOINED = "results joined"
 
 Group = tuple[GroupRows, ...]
-"""Its rows on each side."""
+"""The rows of one group: one list of batches, or two for a cogroup."""
 
 
 def faster(command: Command, kind: EvalType, name: str, task: Task) -> Command:
-    """What to run in place of stock's command. On a PySpark that does not match, that itself."""
+    """The command to run in place of stock's, or stock's own on an unknown PySpark."""
     if not SMALL_GROUPS.install():
         return command
     try:
@@ -45,7 +45,7 @@ def faster(command: Command, kind: EvalType, name: str, task: Task) -> Command:
         SMALL_GROUPS.refuse(str(mismatch))
         return command
     if stock.arguments - len(stock.sides) not in (0, 1):
-        return command  # which fails in its own way
+        return command  # so that stock raises its own error for the wrong signature
     return Command(
         lambda _, groups: _GroupedMap(stock, name, task).run(groups), command.profiler, stock, stock
     )
@@ -130,7 +130,7 @@ class _GroupedMap:
         return self._results.of_calls(run, call)
 
     def _convert_together(self, run: list[Group]) -> Iterator[tuple[Input, ...]] | None:
-        """None if that fails: then a group that is at fault fails in its turn."""
+        """None if that fails. Each group is then converted alone, and raises as on stock."""
         if len(run) > 1:
             with suppress(Exception):
                 sides = [
@@ -171,7 +171,7 @@ def _next_group() -> str:
 
 
 def size_of(side: GroupRows) -> float:
-    """With a share for each column's objects. Several batches convert in a way of their own."""
+    """Its bytes, with 200 for each column. Several batches count as too large to join."""
     return side[0].get_total_buffer_size() + 200 * side[0].num_columns if len(side) == 1 else inf
 
 

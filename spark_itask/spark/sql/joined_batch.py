@@ -52,7 +52,7 @@ def _buffers(node: int, kind: pa.DataType) -> list[_Buffer]:
 
 
 class _Head:
-    """A message up to its body, and the places of the numbers in it."""
+    """A message up to its body, and the offsets of the lengths and counts in it."""
 
     def __init__(self, message: bytes) -> None:
         self.data = data = bytearray(arrow_stream.read_head(io.BytesIO(message)))
@@ -76,7 +76,7 @@ def write_joined(
     kinds = [kind for column in schema.types for kind in _fields(column)]
     buffers = [buffer for node in enumerate(kinds) for buffer in _buffers(*node)]
     lengths, nulls = [0] * len(kinds), [0] * len(kinds)
-    heads: list[_Head] = []  # one to fill in. A number that is 0 has no place there.
+    heads: list[_Head] = []  # the one to reuse. A flatbuffer has no field for a length of 0.
 
     def store(buffer: _Buffer, data: bytes | memoryview) -> None:
         buffer.extents.append((scratch.tell(), scratch.write(data)))

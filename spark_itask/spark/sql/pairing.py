@@ -37,7 +37,7 @@ def one_for_each(evaluate: Evaluate, batches: Iterable[Any]) -> Iterator[Any]:
 
 
 def _most_held() -> Callable[[], float]:
-    """Joining needs as much again as is held, and the function needs its room."""
+    """The bytes of results that may wait. Joining doubles them, and the UDF needs memory too."""
     context = TaskContext.get()
     if context and "Arrow" in (context.getLocalProperty("spark.sql.cache.serializer") or ""):
         return lambda: inf
@@ -50,7 +50,7 @@ def _most_held() -> Callable[[], float]:
 def regrouped(
     outputs: Iterable[Any], lengths: deque[int], most: Callable[[], float]
 ) -> Iterator[Any]:
-    """`lengths` has those of the input batches that have been read and not answered."""
+    """Cuts and joins outputs to the `lengths` of the input batches that have no result yet."""
     held: list[pa.RecordBatch] = []
     rows = size = 0  # of the present batch's results so far
     too_large = False

@@ -28,14 +28,14 @@ Columns = Sequence[Any]
 
 
 def faster(command: Command, kind: EvalType, names: list[str], task: Task) -> Command:
-    """What to run in place of stock's command. On a PySpark that does not match, that, watched."""
+    """The command to run in place of stock's. On an unknown PySpark it only notes each group."""
     if SMALL_AGGREGATES.install():
         try:
             stock = AggregateSteps(command, kind)
         except Mismatch as mismatch:
             SMALL_AGGREGATES.refuse(str(mismatch))
         else:
-            if all(udf.arguments for udf in stock.udfs):  # versions differ on one without
+            if all(udf.arguments for udf in stock.udfs):  # versions differ on a UDF without any
                 return Command(
                     lambda _, groups: _Aggregation(stock, names, task).run(groups),
                     command.profiler,
@@ -108,7 +108,7 @@ class _Aggregation:
         return self._results.of_calls(run, call)
 
     def _convert_together(self, run: list[pa.RecordBatch]) -> Iterator[Columns] | None:
-        """None if that fails: then a group that is at fault fails in its turn.
+        """None if that fails. Each group is then converted alone, and raises as on stock.
 
         Arrow's UDFs have no conversion to share, and a slice of a list would show other groups.
         """
@@ -152,7 +152,7 @@ class _Aggregation:
 
 
 def _beginning(batches: Iterator[pa.RecordBatch]) -> list[pa.RecordBatch]:
-    """As few of a group's batches as tell whether it is small. If it is, that is all of it."""
+    """Reads a small group whole, and a large one only until it is known to be large."""
     begun = []
     for batch in batches:
         begun.append(batch)

@@ -40,7 +40,7 @@ class _PickledFrames:
         self._pickler = udfs.unbatched(serializer)
 
     def encode(self, rows: tuple[Any, ...]) -> bytes:
-        """Opcodes that leave the rows on the stack. A memo is safe to reuse: each is put first."""
+        """Pickle opcodes that push the rows. They may share memo slots, which each sets first."""
         file = io.BytesIO()
         for row in rows:
             file.write(pickle.dumps(row, 3)[2:-1])
@@ -101,15 +101,15 @@ class SpooledUdtf:
         self._frames: _PickledFrames | _ArrowFrames
         self._evaluate: Callable[[Iterable[Any]], Iterator[Any]] | None = None
         self._part: Iterator[Any] | None = None  # during the second run
-        self._weight = 0  # of the present frame's rows that stock has got
+        self._weight = 0  # of the rows that PySpark holds for the present frame
         self._spool: IO[bytes] | None = None
-        self._lengths: list[int] = []  # of the parts there
+        self._lengths: list[int] = []  # of the parts in the spool
         self._ahead: deque[Any] = deque()
         self._read = self._answered = 0
         self._name = ""
 
     def handler(self, user_class: Any) -> Any:
-        """A class that stands for the user's. Its methods do not see those of this one."""
+        """Wraps the user's class. A subclass would also catch the user's own calls of `eval`."""
         if not isinstance(user_class, type):
             return user_class
         spooled, self._name = self, user_class.__name__
@@ -189,7 +189,7 @@ class SpooledUdtf:
         return limited
 
     def _head_of(self, rows: Iterator[Any]) -> Iterator[Any]:
-        """The rows that stock gets. The others go to the disk."""
+        """Yields rows to PySpark up to the weight PART, and writes the rest to the spool."""
         if not self._lengths:
             yield from self._within_part(rows)
         for first in rows if self._lengths or self._weight > PART else ():
@@ -208,7 +208,7 @@ class SpooledUdtf:
         def part() -> Iterator[Any]:
             try:
                 yield from self._within_part(rows)
-            except Exception as error:  # it is for the first run to see
+            except Exception as error:  # raised below, in the real call, where PySpark handles it
                 raised.append(error)
 
         assert self._evaluate

@@ -11,7 +11,7 @@ from spark_itask.runtime.task import Task
 
 class Undecorated:
     def __init__(self, step: Step, kind: EvalType, task: Task, attempt: CurrentAttempt) -> None:
-        """For before the step's functions are unpickled."""
+        """Create it before the step's functions are unpickled."""
         self._kind, self._task, self._attempt = kind, task, attempt
         # Only the death of a retry is ever explained, so a first attempt writes nothing more.
         task.subject, task.write_subject = str, attempt.write_subject if task.is_retry else None
@@ -28,7 +28,7 @@ class Undecorated:
             from spark_itask.spark.sql import groups
 
             return groups.faster(command, kind, names[0], self._task)
-        if not (attempt.record.sliced and has_batches):  # whose scale loop counts for itself
+        if not (attempt.record.sliced and has_batches):  # otherwise the scale loop counts the task
             self._task.count_each(names, "tasks")
         if kind.form in (Form.AGGREGATE, Form.WINDOW):
             from spark_itask.spark.sql import small_aggregates
