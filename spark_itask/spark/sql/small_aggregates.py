@@ -63,7 +63,7 @@ class _Aggregation:
             lambda result: [stock.convert(columns(result))],
             lambda result: [stock.convert_strictly(columns(result))],
             lambda joined: task.count_each(names, RESULTS_JOINED, joined),
-            stock.in_pandas and stock.returns_udt,
+            stock.returns_udt,
             apart=True,
         )
 
