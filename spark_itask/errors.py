@@ -85,8 +85,8 @@ class _Limit(Protocol):
     def remedy(self) -> str: ...
 
 
-def cannot_fit(name: str, task: str, subject: object, limit: _Limit, advice: str) -> CannotFitError:
-    return CannotFitError(
+def cannot_fit(name: str, task: str, subject: object, limit: _Limit, advice: str) -> str:
+    return (
         f"{name} ran out of memory in {task}: {subject} cannot fit in {limit}. {advice}, or "
         f"{limit.remedy}."
     )

@@ -159,10 +159,10 @@ class MemoryBudget:
         subject, advice = self._subject() if self._subject else None, MAKE_IT_SMALLER
         if subject is None and self._position:
             subject, advice = self._position()
-        error = cannot_fit(self.name, self.task.label, subject, limit, advice)
+        text = cannot_fit(self.name, self.task.label, subject, limit, advice)
         peak = format_bytes(self.task.counters.peaks[self.name])
         hint = self.task.subject().partition("\n")[2]
-        return CannotFitError(f"{error} Its worker's peak was {peak} resident. {hint}".rstrip())
+        return CannotFitError(f"{text} Its worker's peak was {peak} resident. {hint}".rstrip())
 
     def sample(self, interrupted: bool = False) -> None:
         """Adds a point to the report's timeline."""

@@ -55,7 +55,7 @@ def explanation(
     subject = subject or _subject(found, kind, attempt)
     limit, peak = _limit_and_peak(task, attempt, error)
     message = cannot_fit(name, task.label, subject, limit, _advice(found, kind, attempt))
-    text = " ".join(filter(None, (str(message), peak, hint)))
+    text = " ".join(filter(None, (message, peak, hint)))
     if attempt.outcome == Outcome.DIED:
         return CannotFitError(
             f"Python worker exited unexpectedly (crashed) more than once. If memory is the cause: "
