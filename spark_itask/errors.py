@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, Protocol
 from _spark_plugin.settings import format_bytes
 
 MAKE_IT_SMALLER = "Make it smaller"
+HOLD_LESS = "Make it hold less"
 REPLAY = "Use replay=True if the function has no side effects"
 BATCH_SETTING = "spark.sql.execution.arrow.maxRecordsPerBatch"
+LOWER_BATCH_SIZE = f"Lower {BATCH_SETTING}"
 REPLAY_OR_HOLD_LESS = f"{REPLAY}, make it hold less"
 ONE_BATCH = (
     "This PySpark sends a group as one batch, which must fit whole. Upgrade to 4.1 or later, use "
@@ -18,7 +20,7 @@ ONE_BATCH = (
 )
 _LONGEST_CHAIN = 16  # of causes, which may form a cycle
 # How native libraries word a refused allocation: C++, torch, ONNX Runtime, TensorFlow, XLA, Arrow,
-# the dynamic loader, and whoever starts a thread, whose stack is one.
+# the dynamic loader, and libraries that fail to start a thread for lack of a stack.
 _REFUSED = (
     r"bad[_ ]alloc|out of memory|memoryerror|\boom when"
     r"|(cannot|can't|could not|couldn't|unable to|failed to) allocate"
@@ -35,20 +37,20 @@ _brief.maxstring = _brief.maxother = 80
 
 
 class Advice(NamedTuple):
-    """What to do if rows of a DataFrame do not fit: in one call, or before any has seen them."""
+    """What to do if a DataFrame's rows do not fit: during a `call`, or as a `batch` is read."""
 
     call: str
-    batch: str = f"Lower {BATCH_SETTING}"
+    batch: str = LOWER_BATCH_SIZE
 
 
 FOR_FUNCTION = Advice(f"{REPLAY}, lower {BATCH_SETTING}")
-FOR_NONDETERMINISTIC = Advice(FOR_FUNCTION.batch)
+FOR_NONDETERMINISTIC = Advice(LOWER_BATCH_SIZE)
 FOR_GROUP_IN_ONE_BATCH = Advice(
     f"{ONE_BATCH}, use replay=True if the function is the cause", ONE_BATCH
 )
-FOR_PLAIN_UDF = Advice("Make it hold less")
+FOR_PLAIN_UDF = Advice(HOLD_LESS)
 FOR_UDF = Advice("Set max_records=")
-FOR_AGGREGATE = Advice(f"{REPLAY}, set max_records=", "Make it hold less")
+FOR_AGGREGATE = Advice(f"{REPLAY}, set max_records=", HOLD_LESS)
 FOR_UDF_THAT_COULD_REPLAY = Advice(
     "Set max_records=, use replay=True on each UDF of the query that has no side effects"
 )
@@ -57,6 +59,13 @@ FOR_UDF_THAT_COULD_REPLAY = Advice(
 def brief(value: Any) -> str:
     """A user's record or key, short enough for a message."""
     return _brief.repr(value)
+
+
+def rows_at(start: int, rows: int) -> str:
+    """The rows of one call, for a message."""
+    if rows == 1:
+        return f"the row at position {start}"
+    return f"one call on rows {start} to {start + rows - 1}"
 
 
 class CannotFitError(MemoryError):
@@ -76,8 +85,8 @@ class _Limit(Protocol):
     def remedy(self) -> str: ...
 
 
-def cannot_fit(name: str, task: str, subject: object, limit: _Limit, advice: str) -> CannotFitError:
-    return CannotFitError(
+def cannot_fit(name: str, task: str, subject: object, limit: _Limit, advice: str) -> str:
+    return (
         f"{name} ran out of memory in {task}: {subject} cannot fit in {limit}. {advice}, or "
         f"{limit.remedy}."
     )
@@ -118,9 +127,7 @@ def _is_refusal(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno == errno.ENOMEM
-    if isinstance(
-        error, (AssertionError, LookupError, TypeError, ValueError)
-    ):  # these quote the user's data
-        return False
+    if isinstance(error, (AssertionError, LookupError, TypeError, ValueError)):
+        return False  # their messages may quote the user's data
     texts = (text[:2000] for text in error.args if type(text) is str)
     return any(re.search(_REFUSED, text, re.IGNORECASE | re.DOTALL) for text in texts)

@@ -10,7 +10,7 @@ from typing import Any
 from spark_itask import kernel
 from spark_itask.runtime.record_format import Boundary, RecordFormat
 from spark_itask.runtime.scale_loop import ScaleLoop
-from spark_itask.spill.buckets import HashPartitioner, by_value
+from spark_itask.spill.buckets import ByKey, HashPartitioner
 from spark_itask.spill.sorted_runs import Merger, by_key
 
 Selector = Callable[[Any], Any] | str | Sequence[str]
@@ -33,14 +33,14 @@ class Key:
 class Order:
     merger: Merger
     verified: Callable[[Iterable[Any], Callable[[Any, Any], None]], Iterator[Any]]
-    """Passes an output on, and calls the function with two neighbours that are out of order."""
+    """Iterates over an output, and calls its second argument with any neighbours out of order."""
 
 
 class Records(RecordFormat):
     """Plain records. Column names select the fields of a Row or a dict."""
 
     def key(self, selector: Selector) -> Key:
-        return Key(by_value(_getter(selector)), _getter(selector))
+        return Key(ByKey(_getter(selector)), _getter(selector))
 
     def boundary(self, selector: Selector) -> Boundary:
         return Boundary(value := _getter(selector), value, partial(map, value))
@@ -63,7 +63,7 @@ class Records(RecordFormat):
         return outputs
 
     def length(self, records: Iterable[Any], count: int) -> int:
-        """The positions that `count` records take."""
+        """The rows in `records`. Plain records are one row each, so that is their `count`."""
         return count
 
     def between(self, records: Iterable[Any], start: int, stop: int) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""The attempt that this worker is running: what it has learned, and what it leaves behind."""
+"""The attempt that this worker is running: how it should run, and the record that it keeps."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,7 @@ from _spark_plugin import container
 from _spark_plugin.container import YARN, Limits
 from spark_itask.errors import too_small
 from spark_itask.requeues import turns
-from spark_itask.requeues.attempts import Attempt, Lesson, Outcome, Records
+from spark_itask.requeues.attempts import Attempt, AttemptFiles, Lesson, Outcome
 from spark_itask.runtime.task import Task
 
 _base = 0  # what this worker held when it had loaded its first functions
@@ -16,8 +16,8 @@ _WHILE_LOADING = 256 << 20
 
 
 class CurrentAttempt:
-    def __init__(self, task: Task, records: Records, is_fresh: bool, can_slice: bool) -> None:
-        """For before any of the user's code runs."""
+    def __init__(self, task: Task, records: AttemptFiles, is_fresh: bool, can_slice: bool) -> None:
+        """Create it before any of the user's code runs."""
         self._task, self._records, self.can_slice = task, records, can_slice
         self.record = Attempt(fresh=is_fresh, barrier=task.barrier, base=_base or _WHILE_LOADING)
         self.record.task, self.record.pid = task.attempt or 0, os.getpid()
@@ -70,7 +70,7 @@ class CurrentAttempt:
         if is_certain and self.can_slice and self.record.fresh:
             self._records.slice_stage()
 
-    def fail(self, as_before: Attempt | None = None) -> None:
+    def fail(self, as_before: Attempt | None) -> None:
         if self.record.outcome != Outcome.OUT_OF_MEMORY:
             self.record.outcome = Outcome.OTHER_ERROR
         self._records.write(as_before or self.record)

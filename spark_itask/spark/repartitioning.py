@@ -98,7 +98,7 @@ def _parts(records: Iterator[Any]) -> Iterator[list[Any]]:
 
 
 def _write_parts(parts: Iterator[bytes], stream: IO[bytes]) -> None:
-    """By way of a file, since the frame's length comes first."""
+    """Writes to a temporary file first, since a frame starts with its length."""
     with tempfile.TemporaryFile(prefix="itask-", dir=current_task().directories[0]) as file:
         file.write(_START)
         for part in parts:
@@ -116,9 +116,8 @@ def _write_parts(parts: Iterator[bytes], stream: IO[bytes]) -> None:
 def _read_parts(stream: IO[bytes]) -> Iterator[bytes]:
     """Pickles of lists: a frame, or one part of a large one."""
     while header := stream.read(4):  # on the driver, the stream just ends
-        if (
-            length := int.from_bytes(header, "big", signed=True)
-        ) == SpecialLengths.END_OF_DATA_SECTION:
+        length = int.from_bytes(header, "big", signed=True)
+        if length == SpecialLengths.END_OF_DATA_SECTION:
             return
         if length < MAX_PART:
             yield stream.read(length)

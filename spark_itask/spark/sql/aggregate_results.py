@@ -23,11 +23,11 @@ _PLAIN = {type(None), bool, int, float, str, bytes, datetime.date}
 _INT64 = range(-(1 << 63), 1 << 63)
 
 Result = list[Any]
-"""A group's, with a column or a list of plain values from each UDF."""
+"""The result of one group: from each UDF, a column or a list of plain values."""
 
 
 class Values:
-    """The `Copier` of results, which also makes their parts. A subclass knows its library."""
+    """Builds each UDF's part of a `Result`, and is the `Copier` of those, for pandas or Arrow."""
 
     _plain: set[type]
     _longest_list: int
@@ -38,7 +38,7 @@ class Values:
         return values if self._are_plain(values) else self._column(values)
 
     def of_window(self, value: Any, rows: int) -> Any:
-        """The same from its one value for all the rows."""
+        """A UDF's part of a result, from its one value for a whole window of `rows` rows."""
         if 0 < rows <= self._longest_list and self._are_plain([value]):
             return [value] * rows
         return self._repeated(value, rows)
@@ -93,20 +93,15 @@ class Values:
 
 
 class PandasValues(Values):
-    """Like `FrameCopier`, it holds nothing if the results have a user-defined type."""
-
     _longest_list = 400
 
-    def __init__(self, has_udt: bool) -> None:
+    def __init__(self) -> None:
         import numpy as np
         import pandas as pd
 
         self._series, self._copier = pd.Series, ColumnCopier(LARGEST_COPY)
         numbers = (np.dtype(code).type for code in "?bhilBHILfd")
-        self._plain, self._has_udt = {*_PLAIN, decimal.Decimal, *numbers}, has_udt
-
-    def copy(self, result: Result) -> Copy | None:
-        return None if self._has_udt else super().copy(result)
+        self._plain = {*_PLAIN, decimal.Decimal, *numbers}
 
     def _column(self, values: list[Any]) -> Any:
         return self._series(values)

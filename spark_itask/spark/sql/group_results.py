@@ -5,6 +5,7 @@ layout are joined: the same labels and dtypes, for which stock's conversion goes
 Whatever cannot be held or joined goes through stock's conversion alone.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
@@ -16,6 +17,8 @@ from spark_itask.spark.sql.column_copies import CannotCopy, ColumnCopier
 
 LARGEST_RESULT = 256 << 10
 MOST_HELD = 2 << 20
+HOLD_SECONDS = 0.25
+"""The longest that a result waits for others, so that a slow function's output keeps flowing."""
 
 Conversion = Callable[[Any], list[pa.RecordBatch]]
 
@@ -29,7 +32,7 @@ class Copy(NamedTuple):
 
 class Copier(Protocol):
     def copy(self, result: Any) -> Copy | None:
-        """None for a result that is large, or of a kind that only stock can judge."""
+        """None for a result that is large, or that stock must check and convert alone."""
 
     def join(self, copies: list[Copy]) -> Any:
         """One result with the rows of these, which have one layout."""
@@ -39,7 +42,8 @@ class Results:
     """Gives out the rows, and raises the errors, that stock would, in the same order.
 
     `convert` is stock's. `convert_strictly` fails where that would round or try another way.
-    With `apart`, each result leaves as a batch of its own.
+    With `apart`, each result leaves as a batch of its own. With `has_udt` none is held, since stock
+    infers a dtype from all the values that a user-defined type's `serialize` returns.
     """
 
     def __init__(
@@ -48,20 +52,41 @@ class Results:
         convert: Conversion,
         convert_strictly: Conversion,
         count_joined: Callable[[int], None],
+        has_udt: bool,
         apart: bool = False,
     ) -> None:
         self._copier, self._convert, self._convert_strictly = copier, convert, convert_strictly
         self._accepted: set[Hashable] = set()
         self._held: list[Copy] = []
         self._size = 0
-        self._count_joined, self._apart = count_joined, apart
+        self._count_joined, self._has_udt, self._apart = count_joined, has_udt, apart
 
-    def add(self, result: Any) -> Iterator[pa.RecordBatch]:
+    def of_calls(self, run: list[Any], call: Callable[[int], Any]) -> Iterator[pa.RecordBatch]:
+        """The rows that `call(position)` returns for each group of `run`, which is left empty."""
+        due = time.monotonic() + HOLD_SECONDS
+        failure: Exception | None = None
+        for position in range(len(run)):
+            try:
+                result = call(position)
+            except Exception as error:
+                failure = error  # comes after the earlier groups' rows, and after their errors
+                break
+            yield from self._add(result)
+            del result
+            if time.monotonic() > due:
+                yield from self._release()
+                due = time.monotonic() + HOLD_SECONDS
+        run.clear()
+        yield from self._release()
+        if failure is not None:
+            raise failure
+
+    def _add(self, result: Any) -> Iterator[pa.RecordBatch]:
         copy = None
         with suppress(MemoryError, RecursionError):
-            copy = self._copier.copy(result)
+            copy = None if self._has_udt else self._copier.copy(result)
         if copy is None or copy.layout not in self._accepted:
-            yield from self.release()
+            yield from self._release()
             yield from self._convert(result)
             if copy is not None:
                 self._accepted.add(copy.layout)
@@ -69,13 +94,13 @@ class Results:
             self._held.append(copy)
             self._size += copy.size
             if self._size > MOST_HELD:
-                yield from self.release()
+                yield from self._release()
 
-    def release(self) -> Iterator[pa.RecordBatch]:
+    def _release(self) -> Iterator[pa.RecordBatch]:
         held, self._held, self._size = self._held, [], 0
         batches = None
         if len(held) > 1:
-            with suppress(Exception):  # stock will say what is wrong, of the first result that is
+            with suppress(Exception):  # converted alone, the faulty result raises stock's error
                 batches = self._convert_together(held)
         if batches is None:
             for copy in held:
@@ -138,17 +163,15 @@ def _labels(columns: Any) -> tuple[Any, ...]:
 
 
 class FrameCopier:
-    """For applyInPandas. It copies nothing for a schema with a user-defined type in it, since
-    stock infers a dtype from all the values that such a type's `serialize` returns.
-    """
+    """For applyInPandas."""
 
-    def __init__(self, has_udt: bool) -> None:
+    def __init__(self) -> None:
         import pandas as pd
 
-        self._pd, self._has_udt, self._columns = pd, has_udt, ColumnCopier(LARGEST_RESULT)
+        self._pd, self._columns = pd, ColumnCopier(LARGEST_RESULT)
 
     def copy(self, result: Any) -> Copy | None:
-        if type(result) is not self._pd.DataFrame or self._has_udt:
+        if type(result) is not self._pd.DataFrame:
             return None
         labels, rows = _labels(result.columns), len(result)
         if rows * len(labels) * 8 > LARGEST_RESULT or (rows and not labels):

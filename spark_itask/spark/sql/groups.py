@@ -7,7 +7,6 @@ group, in order.
 """
 
 import functools
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import repeat
@@ -29,17 +28,15 @@ LARGEST_GROUP = 256 << 10
 """In Arrow's bytes. A larger one is converted alone."""
 RUN_BYTES = 1 << 20
 RUN_GROUPS = 1000
-HOLD_SECONDS = 0.25
-"""How long results wait for others, so that a slow function's are not held up."""
 GROUPS_JOINED = "groups joined"
 RESULTS_JOINED = "results joined"
 
 Group = tuple[GroupRows, ...]
-"""Its rows on each side."""
+"""The rows of one group: one list of batches, or two for a cogroup."""
 
 
 def faster(command: Command, kind: EvalType, name: str, task: Task) -> Command:
-    """What to run in place of stock's command. On a PySpark that does not match, that itself."""
+    """The command to run in place of stock's, or stock's own on an unknown PySpark."""
     if not SMALL_GROUPS.install():
         return command
     try:
@@ -48,7 +45,7 @@ def faster(command: Command, kind: EvalType, name: str, task: Task) -> Command:
         SMALL_GROUPS.refuse(str(mismatch))
         return command
     if stock.arguments - len(stock.sides) not in (0, 1):
-        return command  # which fails in its own way
+        return command  # so that stock raises its own error for the wrong signature
     return Command(
         lambda _, groups: _GroupedMap(stock, name, task).run(groups), command.profiler, stock, stock
     )
@@ -67,10 +64,11 @@ class _GroupedMap:
             for keys, values in stock.sides
         ]
         self._results = Results(
-            FrameCopier(stock.returns_udt) if stock.in_pandas else TableCopier(),
+            FrameCopier() if stock.in_pandas else TableCopier(),
             stock.convert,
             stock.convert_strictly,
             functools.partial(self._count, RESULTS_JOINED),
+            stock.returns_udt,
         )
 
     def run(self, groups: Iterator[Group]) -> Iterator[pa.RecordBatch]:
@@ -114,34 +112,25 @@ class _GroupedMap:
         if not large:
             self._task.work_on(str)
         inputs = self._convert_together(run) or map(self._convert_alone, run, repeat(large))
-        results, due = self._results, time.monotonic() + HOLD_SECONDS
-        failure: Exception | None = None
         counts = self._task.counters.counts[self._name]
         is_written = self._task.write_subject and not large
-        for at, rows in enumerate(lengths):
+
+        def call(at: int) -> Any:
             counts["calls"] += 1
-            counts["records"] += rows
+            counts["records"] += lengths[at]
             if is_written:
                 self._work_on(run[at])
             try:
-                result = self._call(next(inputs))
-            except Exception as error:
-                failure = error  # comes after the earlier groups' rows, and after their errors
+                return self._call(next(inputs))
+            except Exception:
                 if not large:
                     self._work_on(run[at])
-                break
-            yield from results.add(result)
-            del result
-            if time.monotonic() > due:
-                yield from results.release()
-                due = time.monotonic() + HOLD_SECONDS
-        run.clear()
-        yield from results.release()
-        if failure is not None:
-            raise failure
+                raise
+
+        return self._results.of_calls(run, call)
 
     def _convert_together(self, run: list[Group]) -> Iterator[tuple[Input, ...]] | None:
-        """None if that fails: then a group that is at fault fails in its turn."""
+        """None if that fails. Each group is then converted alone, and raises as on stock."""
         if len(run) > 1:
             with suppress(Exception):
                 sides = [
@@ -182,7 +171,7 @@ def _next_group() -> str:
 
 
 def size_of(side: GroupRows) -> float:
-    """With a share for each column's objects. Several batches convert in a way of their own."""
+    """Its bytes, with 200 for each column. Several batches count as too large to join."""
     return side[0].get_total_buffer_size() + 200 * side[0].num_columns if len(side) == 1 else inf
 
 

@@ -6,7 +6,6 @@ The calls, and their order, are stock's. So is what the JVM gets: a batch for ea
 reads only the first row of an aggregate's batch.
 """
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, count
@@ -29,14 +28,14 @@ Columns = Sequence[Any]
 
 
 def faster(command: Command, kind: EvalType, names: list[str], task: Task) -> Command:
-    """What to run in place of stock's command. On a PySpark that does not match, that, watched."""
+    """The command to run in place of stock's. On an unknown PySpark it only notes each group."""
     if SMALL_AGGREGATES.install():
         try:
             stock = AggregateSteps(command, kind)
         except Mismatch as mismatch:
             SMALL_AGGREGATES.refuse(str(mismatch))
         else:
-            if all(udf.arguments for udf in stock.udfs):  # versions differ on one without
+            if all(udf.arguments for udf in stock.udfs):  # versions differ on a UDF without any
                 return Command(
                     lambda _, groups: _Aggregation(stock, names, task).run(groups),
                     command.profiler,
@@ -55,7 +54,7 @@ class _Aggregation:
         if stock.in_pandas:
             from spark_itask.spark.sql.aggregate_inputs import frames
 
-            self._frames, self._values = frames, PandasValues(stock.returns_udt)
+            self._frames, self._values = frames, PandasValues()
         else:
             self._values = ArrowValues()
         columns = self._values.columns
@@ -63,7 +62,8 @@ class _Aggregation:
             self._values,
             lambda result: [stock.convert(columns(result))],
             lambda result: [stock.convert_strictly(columns(result))],
-            lambda joined: _count(task, names, RESULTS_JOINED, joined),
+            lambda joined: task.count_each(names, RESULTS_JOINED, joined),
+            stock.returns_udt,
             apart=True,
         )
 
@@ -99,27 +99,16 @@ class _Aggregation:
         """`end` is the position of the group after the run. Leaves `run` empty."""
         self._task.work_on(str)
         inputs = self._convert_together(run) or (self._stock.to_columns([own]) for own in run)
-        results, due = self._results, time.monotonic() + limits.HOLD_SECONDS
-        failure: Exception | None = None
-        for position, batch in enumerate(run, end - len(run)):
-            self._in_hand.begin(position, whole=batch)
-            try:
-                result = self._evaluate(next(inputs))
-            except Exception as error:
-                failure = error  # comes after the earlier groups' rows, and after their errors
-                break
-            yield from results.add(result)
-            del result
-            if time.monotonic() > due:
-                yield from results.release()
-                due = time.monotonic() + limits.HOLD_SECONDS
-        run.clear()
-        yield from results.release()
-        if failure is not None:
-            raise failure
+        first = end - len(run)
+
+        def call(at: int) -> Result:
+            self._in_hand.begin(first + at, whole=run[at])
+            return self._evaluate(next(inputs))
+
+        return self._results.of_calls(run, call)
 
     def _convert_together(self, run: list[pa.RecordBatch]) -> Iterator[Columns] | None:
-        """None if that fails: then a group that is at fault fails in its turn.
+        """None if that fails. Each group is then converted alone, and raises as on stock.
 
         Arrow's UDFs have no conversion to share, and a slice of a list would show other groups.
         """
@@ -128,7 +117,7 @@ class _Aggregation:
 
             with suppress(Exception):
                 inputs = together(run, self._stock.to_columns)
-                _count(self._task, self._names, GROUPS_JOINED, len(run))
+                self._task.count_each(self._names, GROUPS_JOINED, len(run))
                 return inputs
         return None
 
@@ -163,7 +152,7 @@ class _Aggregation:
 
 
 def _beginning(batches: Iterator[pa.RecordBatch]) -> list[pa.RecordBatch]:
-    """As few of a group's batches as tell whether it is small. If it is, that is all of it."""
+    """Reads a small group whole, and a large one only until it is known to be large."""
     begun = []
     for batch in batches:
         begun.append(batch)
@@ -179,8 +168,3 @@ def _emptying(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 def _arrow_frames(array: pa.Array, bounds: Iterable[tuple[int, int]]) -> Iterator[pa.Array]:
     return (array.slice(begin, end - begin) for begin, end in bounds)
-
-
-def _count(task: Task, names: list[str], counter: str, amount: int) -> None:
-    for name in names:
-        task.count(name, counter, amount)

@@ -33,14 +33,14 @@ _ROWS = Iterator, list, tuple  # PySpark 3.5 also takes a DataFrame, or a dict o
 LARGEST_FRAME = (1 << 31) - (1 << 20)
 
 
-class _Pickles:
+class _PickledFrames:
     """A frame is the pickle of a list that holds one tuple of rows."""
 
     def __init__(self, serializer: Any) -> None:
         self._pickler = udfs.unbatched(serializer)
 
     def encode(self, rows: tuple[Any, ...]) -> bytes:
-        """Opcodes that leave the rows on the stack. A memo is safe to reuse: each is put first."""
+        """Pickle opcodes that push the rows. They may share memo slots, which each sets first."""
         file = io.BytesIO()
         for row in rows:
             file.write(pickle.dumps(row, 3)[2:-1])
@@ -58,7 +58,7 @@ class _Pickles:
         pass
 
 
-class _Batches:
+class _ArrowFrames:
     """A frame is one batch of an Arrow stream."""
 
     def __init__(self, serializer: Any, directory: str) -> None:
@@ -98,18 +98,18 @@ class _Batches:
 class SpooledUdtf:
     def __init__(self, task: Task, narrow: Callable[[int, int], int]) -> None:
         self._task, self._narrow = task, narrow
-        self._frames: _Pickles | _Batches
+        self._frames: _PickledFrames | _ArrowFrames
         self._evaluate: Callable[[Iterable[Any]], Iterator[Any]] | None = None
         self._part: Iterator[Any] | None = None  # during the second run
-        self._weight = 0  # of the present frame's rows that stock has got
+        self._weight = 0  # of the rows that PySpark holds for the present frame
         self._spool: IO[bytes] | None = None
-        self._lengths: list[int] = []  # of the parts there
+        self._lengths: list[int] = []  # of the parts in the spool
         self._ahead: deque[Any] = deque()
         self._read = self._answered = 0
         self._name = ""
 
     def handler(self, user_class: Any) -> Any:
-        """A class that stands for the user's. Its methods do not see those of this one."""
+        """Wraps the user's class. A subclass would also catch the user's own calls of `eval`."""
         if not isinstance(user_class, type):
             return user_class
         spooled, self._name = self, user_class.__name__
@@ -142,10 +142,10 @@ class SpooledUdtf:
 
     def command(self, command: Command, kind: EvalType) -> Command:
         if kind.frames:
-            self._frames = _Batches(command.serializer, self._task.directories[0])
+            self._frames = _ArrowFrames(command.serializer, self._task.directories[0])
             command = udfs.on_batches(command, self._on_batches)
         else:
-            self._frames, stock = _Pickles(command.serializer), command.function
+            self._frames, stock = _PickledFrames(command.serializer), command.function
             command = command._replace(
                 function=lambda index, rows: self._run(functools.partial(stock, index), rows)
             )
@@ -182,16 +182,14 @@ class SpooledUdtf:
         def limited(*args: Any, **kwargs: Any) -> Any:
             self._narrow(self._answered, 1)
             rows = method(*args, **kwargs)
-            return (
-                self._head_of(iter(rows))
-                if self._evaluate and isinstance(rows, Iterable if self._lengths else _ROWS)
-                else rows
-            )
+            if self._evaluate and isinstance(rows, Iterable if self._lengths else _ROWS):
+                return self._head_of(iter(rows))
+            return rows
 
         return limited
 
     def _head_of(self, rows: Iterator[Any]) -> Iterator[Any]:
-        """The rows that stock gets. The others go to the disk."""
+        """Yields rows to PySpark up to the weight PART, and writes the rest to the spool."""
         if not self._lengths:
             yield from self._within_part(rows)
         for first in rows if self._lengths or self._weight > PART else ():
@@ -210,7 +208,7 @@ class SpooledUdtf:
         def part() -> Iterator[Any]:
             try:
                 yield from self._within_part(rows)
-            except Exception as error:  # it is for the first run to see
+            except Exception as error:  # raised below, in the real call, where PySpark handles it
                 raised.append(error)
 
         assert self._evaluate

@@ -11,7 +11,7 @@ from spark_itask.runtime.task import Task
 
 class Undecorated:
     def __init__(self, step: Step, kind: EvalType, task: Task, attempt: CurrentAttempt) -> None:
-        """For before the step's functions are unpickled."""
+        """Create it before the step's functions are unpickled."""
         self._kind, self._task, self._attempt = kind, task, attempt
         # Only the death of a retry is ever explained, so a first attempt writes nothing more.
         task.subject, task.write_subject = str, attempt.write_subject if task.is_retry else None
@@ -28,8 +28,8 @@ class Undecorated:
             from spark_itask.spark.sql import groups
 
             return groups.faster(command, kind, names[0], self._task)
-        if not (attempt.record.sliced and has_batches):  # whose scale loop counts for itself
-            self._count(names, "tasks")
+        if not (attempt.record.sliced and has_batches):  # otherwise the scale loop counts the task
+            self._task.count_each(names, "tasks")
         if kind.form in (Form.AGGREGATE, Form.WINDOW):
             from spark_itask.spark.sql import small_aggregates
 
@@ -54,14 +54,10 @@ class Undecorated:
 
         def counted(batch: Any) -> Any:
             self._attempt.narrow(record.start + record.rows, udfs.rows_in(batch))
-            self._count(names, "calls")
-            self._count(names, "records", record.rows)
+            self._task.count_each(names, "calls")
+            self._task.count_each(names, "records", record.rows)
             return batch
 
         return command._replace(
             function=lambda index, batches: command.function(index, map(counted, batches))
         )
-
-    def _count(self, names: list[str], counter: str, amount: int = 1) -> None:
-        for name in names:
-            self._task.count(name, counter, amount)
