@@ -7,8 +7,7 @@ from typing import Any, BinaryIO
 
 from pyspark import Broadcast
 
-from _spark_plugin.host.features import Feature, Wrap, around, version
-from _spark_plugin.host.rdds import require_parameters
+from _spark_plugin.host.features import Feature, Wrap, around, require_parameters, version
 
 BROADCASTS = Feature(
     "the serializer's broadcasts",

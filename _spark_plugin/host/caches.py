@@ -14,7 +14,7 @@ from typing import Any
 from pyspark import RDD
 
 from _spark_plugin.host import rdds
-from _spark_plugin.host.features import Feature, around, module
+from _spark_plugin.host.features import Feature, around, module, require_parameters
 
 CACHES = Feature(
     "the serializer's caches",
@@ -31,7 +31,7 @@ CACHES = Feature(
         "streaming.context:StreamingContext.queueStream": "",
         "streaming.util:TransformFunction.call": "func ctx failure",
     },
-    check=lambda: rdds.require_parameters(
+    check=lambda: require_parameters(
         {
             "rdd:RDD._reserialize": "self serializer",
             "rdd:RDD.cartesian": "self other",

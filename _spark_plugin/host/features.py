@@ -20,6 +20,13 @@ from _spark_plugin.errors import PluginWarning
 Wrap = Callable[[Any], Any]
 """Takes what PySpark has under a name, and gives what takes its place."""
 
+CHECKED = ("3.5", "4.0", "4.1", "4.2", "4.3")
+"""The minors that this folder has been read against.
+
+Code that repeats what PySpark does to a value, a batch or a socket is off on any other. A later
+version may do something else under the same names, so `needs` cannot prove that it fits.
+"""
+
 _MOVED = {"broadcast", "context", "rdd"}
 _lock = threading.RLock()
 _warned: set[str] = set()
@@ -32,6 +39,11 @@ class Mismatch(Exception):
 def version() -> str:
     """PySpark's, such as 4.1."""
     return ".".join(module("version").__version__.split(".")[:2])
+
+
+def at_least(major: int, minor: int) -> bool:
+    """Compares numbers, since as text 4.10 comes before 4.2."""
+    return tuple(map(int, version().split("."))) >= (major, minor)
 
 
 def module(name: str) -> Any:
@@ -77,6 +89,13 @@ def _require(name: str, used: str) -> None:
     names = {*code.co_names, *code.co_varnames} if code else set()
     if missing := sorted(set(used.split()) - names):
         raise Mismatch(f"{name.partition(':')[2]} has no {missing[0]}")
+
+
+def require_parameters(functions: dict[str, str]) -> None:
+    """A Feature's `check` for the functions whose replacements spell out their parameters."""
+    for name, parameters in functions.items():
+        if list(inspect.signature(getattr(*locate(name))).parameters) != parameters.split():
+            raise Mismatch(f"{name.partition(':')[2]} has other parameters")
 
 
 def _subject(why: str) -> str:

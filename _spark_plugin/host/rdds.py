@@ -1,7 +1,6 @@
 """An RDD's JVM side, the wiring of a shuffle, and the methods that are replaced. For the driver."""
 
 import bisect
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +11,7 @@ from typing import Any
 import pyspark
 from pyspark import RDD
 
-from _spark_plugin.host.features import Feature, Mismatch, locate
+from _spark_plugin.host.features import Feature, Mismatch, require_parameters
 
 _rdd: Any = sys.modules[RDD.__module__]
 # None if this PySpark lacks it. Every feature that uses it is then off, since it is in its `needs`.
@@ -29,6 +28,9 @@ NEEDS = {
     "rdd:PipelinedRDD.__init__": "func _prev_jrdd _prev_jrdd_deserializer _bypass_serializer",
     "rdd:_prepare_for_python_RDD": "_jvm _jsc _pickled_broadcast_vars",
     "rdd:SCCallSiteSync.__enter__": "_call_site",
+    # The JVM has these names for as long as PySpark calls them.
+    "rdd:RDD.partitionBy": "_unbatched_serializer PairwiseRDD PythonPartitioner valueOfPair",
+    "sql.readwriter:DataFrameReader.text": "PythonUtils toSeq",
 }
 """What every feature for RDDs needs."""
 _KEYED = "numPartitions partitionFunc"
@@ -49,13 +51,6 @@ REPLACED = {
     ),
 }
 """The methods of RDD that the operators replace, with their parameters."""
-
-
-def require_parameters(functions: dict[str, str]) -> None:
-    """A Feature's `check` for the functions whose replacements spell out their parameters."""
-    for name, parameters in functions.items():
-        if list(inspect.signature(getattr(*locate(name))).parameters) != parameters.split():
-            raise Mismatch(f"{name.partition(':')[2]} has other parameters")
 
 
 def _check_operators() -> None:

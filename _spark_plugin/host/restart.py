@@ -20,7 +20,7 @@ import weakref
 from contextlib import ExitStack, suppress
 from typing import IO, Any, NoReturn
 
-from _spark_plugin.host.features import Feature, module
+from _spark_plugin.host.features import CHECKED, Feature, module
 
 VARIABLE = "SPARK_ITASK_RESTART"  # the start-up hook knows this name too
 RESTART = Feature(
@@ -32,6 +32,7 @@ RESTART = Feature(
         "broadcast:Broadcast.__init__": "path _path",
         "broadcast:_broadcastRegistry": "",
     },
+    versions=CHECKED,
 )
 # As they were before any task could change them.
 _environment, _directory = dict(os.environ), os.getcwd()

@@ -16,7 +16,7 @@ from pyspark import RDD, SparkContext
 from pyspark.serializers import AutoBatchedSerializer
 
 from _spark_plugin.host import rdds
-from _spark_plugin.host.features import Feature, Mismatch
+from _spark_plugin.host.features import Feature, Mismatch, require_parameters
 
 # Methods that may see the handles: they read no element, or read them in a Python stage.
 _SAFE_WITH_HANDLES = (
@@ -28,7 +28,7 @@ _lock = threading.Lock()
 
 
 def _check() -> None:
-    rdds.require_parameters({"rdd:RDD.partitionBy": "self numPartitions partitionFunc"})
+    require_parameters({"rdd:RDD.partitionBy": "self numPartitions partitionFunc"})
     try:
         _dependencies_field()
     except Py4JError:
@@ -38,11 +38,7 @@ def _check() -> None:
 SHUFFLES = Feature(
     "the serializer's shuffles",
     "the serializer stays off",
-    {
-        **rdds.NEEDS,
-        "rdd:RDD.partitionBy": "_unbatched_serializer PairwiseRDD PythonPartitioner valueOfPair",
-        "rdd:PipelinedRDD._jrdd": "_jrdd_val",
-    },
+    {**rdds.NEEDS, "rdd:PipelinedRDD._jrdd": "_jrdd_val"},
     check=_check,
 )
 

@@ -1,4 +1,4 @@
-"""The serializer's features on a PySpark that is not one of those they were written for."""
+"""The features on a PySpark that is not one of those they were written for."""
 
 import ast
 import dataclasses
@@ -23,7 +23,7 @@ from _spark_plugin.host import (
     worker_start,
 )
 from _spark_plugin.host.eval_types import EvalType
-from _spark_plugin.host.rows import arrow_udfs, versions
+from _spark_plugin.host.rows import arrow_udfs
 from tests.apart import apart
 
 
@@ -73,10 +73,10 @@ def test_a_function_with_one_more_parameter_is_not_replaced(feature, name, monke
 @pytest.mark.parametrize("release", ["4.4.0", "4.10.1", "5.0.0.dev1"])
 def test_a_later_minor_counts_as_later(release, monkeypatch):
     monkeypatch.setattr(pyspark.version, "__version__", release)
-    assert versions.at_least(4, 3) and not versions.at_least(5, 1)
+    assert features.at_least(4, 3) and not features.at_least(5, 1)
 
 
-def test_nothing_of_rows_is_replaced_on_a_later_minor():
+def test_nothing_of_rows_or_restarts_is_replaced_on_a_later_minor():
     def check():
         import importlib
         import pkgutil
@@ -86,6 +86,7 @@ def test_nothing_of_rows_is_replaced_on_a_later_minor():
         pyspark.version.__version__ = "4.10.0"
         names = [own.name for own in pkgutil.iter_modules(rows.__path__, f"{rows.__name__}.")]
         found = [own for name in names for own in features_of(importlib.import_module(name))]
+        found.append(dataclasses.replace(restart.RESTART))
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", PluginWarning)
@@ -93,14 +94,14 @@ def test_nothing_of_rows_is_replaced_on_a_later_minor():
         return len(found), on, [str(own.message) for own in warned]
 
     count, on, (warning,) = apart(check)
-    assert count >= 9 and not on and "does not know PySpark 4.10.0" in warning
+    assert count >= 10 and not on and "does not know PySpark 4.10.0" in warning
 
 
 @pytest.mark.smoke
-@pytest.mark.skipif(not versions.at_least(4, 1), reason="these UDFs go through pandas")
+@pytest.mark.skipif(not features.at_least(4, 1), reason="these UDFs go through pandas")
 def test_another_loop_of_arrow_udfs_is_stocks_and_switches_nothing_else_off(request):
     """It has neither 4.1's attributes nor the closure of later versions."""
-    name = "ArrowStreamSerializer" if versions.at_least(4, 2) else "ArrowBatchUDFSerializer"
+    name = "ArrowStreamSerializer" if features.at_least(4, 2) else "ArrowBatchUDFSerializer"
     command = (lambda index, batches: batches), None, type(name, (), {})(), None
     task = SimpleNamespace(taskAttemptId=lambda: 1)
 

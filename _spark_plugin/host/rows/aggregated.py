@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from _spark_plugin.host.eval_types import EvalType, Form
-from _spark_plugin.host.features import Feature, Mismatch
+from _spark_plugin.host.features import CHECKED, Feature, Mismatch
 from _spark_plugin.host.rows import grouped
 from _spark_plugin.host.rows.grouped import variables, variables_under
-from _spark_plugin.host.rows.versions import CHECKED
 from _spark_plugin.host.worker import Command
 
 SMALL_AGGREGATES = Feature(

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 from _spark_plugin.host import udfs, worker
 from _spark_plugin.host.eval_types import EvalType
-from _spark_plugin.host.features import Feature, around, module
+from _spark_plugin.host.features import CHECKED, Feature, around, at_least, module
 from _spark_plugin.host.rows import row_types
 from _spark_plugin.host.rows.grouped import variables
-from _spark_plugin.host.rows.versions import CHECKED, at_least
 from _spark_plugin.host.worker import Command, Step
 
 _CONVERSIONS = {

@@ -8,9 +8,8 @@ from typing import Any, Protocol
 from pyspark import RDD
 from pyspark.sql.types import StructType
 
-from _spark_plugin.host.features import Feature, around
+from _spark_plugin.host.features import CHECKED, Feature, around
 from _spark_plugin.host.rows.row_types import Convert
-from _spark_plugin.host.rows.versions import CHECKED
 
 _SESSION = "sql.session:SparkSession"
 FROM_PYTHON = Feature(

@@ -17,8 +17,7 @@ from typing import Any
 from pyspark.serializers import BatchedSerializer
 
 from _spark_plugin import collector
-from _spark_plugin.host.features import Feature, around, module
-from _spark_plugin.host.rows.versions import CHECKED, at_least
+from _spark_plugin.host.features import CHECKED, Feature, around, at_least, module
 
 _MODULE = "sql.classic.dataframe" if at_least(4, 0) else "sql.dataframe"
 _CLASS = f"{_MODULE}:DataFrame"

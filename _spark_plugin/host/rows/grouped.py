@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from _spark_plugin.host.eval_types import EvalType
-from _spark_plugin.host.features import Feature, Mismatch, module
-from _spark_plugin.host.rows.versions import CHECKED, at_least
+from _spark_plugin.host.features import CHECKED, Feature, Mismatch, at_least, module
 from _spark_plugin.host.udfs import start_arrow_stream
 from _spark_plugin.host.worker import Command
 

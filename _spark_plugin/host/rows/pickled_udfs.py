@@ -6,9 +6,8 @@ from typing import Any
 
 from _spark_plugin.host import worker
 from _spark_plugin.host.eval_types import EvalType
-from _spark_plugin.host.features import Feature, around, module
+from _spark_plugin.host.features import CHECKED, Feature, around, module
 from _spark_plugin.host.rows.row_types import Convert
-from _spark_plugin.host.rows.versions import CHECKED
 
 PICKLED = Feature(
     "rows of pickled UDFs",

@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from _spark_plugin.host.features import Feature, module
-from _spark_plugin.host.rows.versions import CHECKED, at_least
+from _spark_plugin.host.features import CHECKED, Feature, at_least, module
 
 Convert = Callable[[Any], Any]
 
