@@ -15,7 +15,8 @@ from spark_itask.api.decorator import interruptible
 from spark_itask.contracts.records import columns
 from spark_itask.errors import brief
 from spark_itask.runtime.counters import Stats
-from spark_itask.runtime.task import Task, forced_lengths, is_frame, simulate
+from spark_itask.runtime.record_format import is_frame
+from spark_itask.runtime.task import Task, forced_lengths, simulate
 
 SAMPLE_SIZE = 1000
 

@@ -12,9 +12,9 @@ from spark_itask import kernel
 from spark_itask.api import udfs
 from spark_itask.api.decorator import interruptible
 from spark_itask.contracts.replay import abortable
+from spark_itask.runtime.record_format import is_column, is_frame
 from spark_itask.runtime.scale_loop import ScaleLoop
 from spark_itask.runtime.sizing.batch_size import BatchSize
-from spark_itask.runtime.task import is_column, is_frame
 from spark_itask.spark.executor import current_task
 
 

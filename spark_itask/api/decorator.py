@@ -23,8 +23,8 @@ from spark_itask.contracts.outputs import Outputs
 from spark_itask.contracts.records import Records, Selector, columns
 from spark_itask.contracts.reuse import safe_to_hold
 from spark_itask.errors import brief
+from spark_itask.runtime.record_format import is_column, is_frame
 from spark_itask.runtime.scale_loop import ScaleLoop, Slice
-from spark_itask.runtime.task import is_column, is_frame
 from spark_itask.spark.driver import TaskConfig, expect_unordered
 from spark_itask.spark.executor import current_task
 

@@ -16,10 +16,9 @@ import pyarrow as pa
 
 from spark_itask import kernel
 from spark_itask.contracts.records import Key, Order, Records, Selector, columns
-from spark_itask.runtime.record_format import Boundary
+from spark_itask.runtime.record_format import Boundary, is_frame
 from spark_itask.runtime.scale_loop import ScaleLoop
 from spark_itask.runtime.sizing.sizer import FIRST
-from spark_itask.runtime.task import is_frame
 
 RUN_ROWS = 4096
 RUN_BYTES = 256 << 10

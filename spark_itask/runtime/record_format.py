@@ -5,6 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 
+def is_frame(value: object) -> bool:
+    """Whether it is a pandas or Arrow table, without importing either."""
+    return hasattr(type(value), "columns") and any(
+        kind.__module__.startswith(("pandas", "pyarrow")) for kind in type(value).__mro__
+    )
+
+
+def is_column(value: object) -> bool:
+    """The same for a pandas Series or an Arrow array."""
+    return any(
+        kind.__module__.startswith(("pandas", "pyarrow"))
+        and kind.__name__ in ("Series", "Array", "ChunkedArray")
+        for kind in type(value).__mro__
+    )
+
+
 @dataclass
 class Boundary:
     """A cut may fall only where a record's `first` value is not its predecessor's `last`."""

@@ -24,22 +24,6 @@ def forced_lengths(seed: int = 0) -> Iterator[int]:
         yield length
 
 
-def is_frame(value: object) -> bool:
-    """Whether it is a pandas or Arrow table, without importing either."""
-    return hasattr(type(value), "columns") and any(
-        kind.__module__.startswith(("pandas", "pyarrow")) for kind in type(value).__mro__
-    )
-
-
-def is_column(value: object) -> bool:
-    """The same for a pandas Series or an Arrow array."""
-    return any(
-        kind.__module__.startswith(("pandas", "pyarrow"))
-        and kind.__name__ in ("Series", "Array", "ChunkedArray")
-        for kind in type(value).__mro__
-    )
-
-
 @dataclass
 class Task:
     """The defaults describe a call outside Spark."""
