@@ -1,6 +1,7 @@
 """Knows which RDDs may give their records in another order the next time that they are computed."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,14 +20,21 @@ _NEEDS = {
 }
 BY_POSITION = Feature("repartition and randomSplit", _OTHERWISE, _NEEDS)
 WATCH = Feature("sorting unordered input", _OTHERWISE, _NEEDS)
-Answer = Callable[[], bool]
+Answer = Callable[[set[int]], bool]
+"""Takes the ids of the objects that are known to lead to no such task, and adds to them."""
+_pickling = threading.local()
 _stages: dict[tuple[str, int], Answer] = {}
 """By application and the JVM's id, the stages that may have such a task."""
 _examine: Callable[[Any], Answer | None]
 
 
+def note_pickled() -> None:
+    """Says that the stage which this thread is pickling has such a task."""
+    _pickling.unordered = True
+
+
 def watch_stages(examine: Callable[[Any], Answer | None]) -> None:
-    """`examine(function)` gives what says whether a stage's function is unordered. None is no."""
+    """`examine(function)` looks for such a task where pickling does not go. None is no."""
     global _examine
     _examine = examine
     WATCH.install({"rdd:PipelinedRDD._jrdd": _noting})
@@ -37,8 +45,14 @@ def _noting(stock: Any) -> property:
 
     @functools.wraps(build)
     def noting(stage: Any) -> Any:
-        answer = None if stage._jrdd_val else _examine(stage.func)
-        built = build(stage)
+        if stage._jrdd_val:
+            return build(stage)
+        outer, _pickling.unordered = getattr(_pickling, "unordered", False), False
+        try:
+            built = build(stage)
+            answer = (lambda seen: True) if _pickling.unordered else _examine(stage.func)
+        finally:
+            _pickling.unordered = outer
         if answer:
             _stages[stage.ctx.applicationId, built.id()] = answer
         return built
@@ -52,13 +66,12 @@ def is_unordered(rdd: Any) -> bool:
         return False
     # Through a child, so that the user's RDD is still pickled only when a job needs it.
     child, application = rdd.mapPartitions(iter), rdd.ctx.applicationId
-    if (answer := _examine(child.func)) and answer():
-        return True
-    waiting, seen = [child._prev_jrdd.rdd()], set()
+    waiting, seen = [rdds.build_extra_stage(child, child._jrdd_deserializer).rdd()], set()
+    searched: set[int] = set()
     while waiting and _stages:
         if (number := (jvm_rdd := waiting.pop()).id()) in seen or jvm_rdd.isCheckpointed():
             continue
-        if (answer := _stages.get((application, number))) and answer():
+        if (answer := _stages.get((application, number))) and answer(searched):
             return True
         seen.add(number)
         dependencies = jvm_rdd.dependencies()

@@ -92,11 +92,12 @@ class Interruptible:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy would bring copies of its module's globals, such as a lock or a loaded model.
+        task_config = TaskConfig(ordered=self._options.key is None)
         state = {"_may_be_a_udf": is_creation_unseen()}
         if path := _import_path(self):
-            return *with_version_check(pkgutil.resolve_name, path, after=TaskConfig()), state
+            return *with_version_check(pkgutil.resolve_name, path, after=task_config), state
         arguments = self._function, self._options, self._identity
-        return *with_version_check(Interruptible, *arguments, after=TaskConfig()), state
+        return *with_version_check(Interruptible, *arguments, after=task_config), state
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -343,9 +344,7 @@ def interruptible(  # type: ignore[misc]
 
 def _may_have_key(value: Any) -> bool:
     """A task that applies the decorator itself may give it any option."""
-    return (
-        value._options.key is not None if type(value) is Interruptible else value is interruptible
-    )
+    return value.key is not None if type(value) is Options else value is interruptible
 
 
 expect_unordered(_may_have_key)

@@ -100,7 +100,7 @@ class ITask(ABC):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         reduced: Any = super().__reduce_ex__(max(protocol, 2))
         rebuild, args, *state = reduced
-        return *with_version_check(rebuild, *args, after=TaskConfig()), *state
+        return *with_version_check(rebuild, *args, after=TaskConfig(ordered=False)), *state
 
     def _open_outbox(self) -> _Outbox:
         if self._outbox is None:
@@ -250,5 +250,9 @@ def _group(groups: dict[Hashable, DataPartition], tag: Hashable) -> DataPartitio
     return groups[tag]
 
 
-# An instance refers to its class.
-expect_unordered(lambda value: issubclass(type(value), type) and ITask in value.__mro__)
+def _is_task_class(value: Any) -> bool:
+    """An instance refers to its class. `issubclass` would run the hooks of a user's metaclass."""
+    return issubclass(type(value), type) and type.__subclasscheck__(ITask, value)
+
+
+expect_unordered(_is_task_class)

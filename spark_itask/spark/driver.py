@@ -123,10 +123,20 @@ def _is_unordered(value: Any) -> bool:
 
 
 class TaskConfig:
-    """Pickled with a function, it brings the application's settings and counters to the task."""
+    """Pickled with a function, it brings the application's settings and counters to the task.
+
+    `ordered` is False if the order of the function's output depends on where it is interrupted.
+    """
+
+    def __init__(self, ordered: bool = True) -> None:
+        self._ordered = ordered
 
     def __reduce__(self) -> tuple[Any, ...]:
         sc = context.active()
+        if sc and not self._ordered:
+            from _spark_plugin.host import unordered
+
+            unordered.note_pickled()
         return with_version_check(_deliver, _application(sc).for_tasks if sc else {})
 
 

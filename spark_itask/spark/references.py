@@ -1,9 +1,11 @@
-"""Finds out, on the driver, whether a function may call a task of some kind.
+"""Finds out, on the driver, whether a function may call a task that is not pickled with it.
 
 It follows closures, objects, and the globals and imports that code names, also into modules that
-workers import for themselves. A reference counts as a call. No code of the user's is run.
+workers import for themselves. A reference counts as a call. No code of the user's is run, not even
+a metaclass's, so classes are compared by identity and their attributes are read past any hook.
 """
 
+import dis
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -14,32 +16,34 @@ from typing import Any
 
 from pyspark import RDD, SparkContext
 
+from _spark_plugin.host.unordered import Answer
 from spark_itask.spark.function_names import closure_of, is_users
 
 IsTask = Callable[[Any], bool]
 _Global = tuple[str, str]  # the names of a module and of a value in it
-_DATA = {list, tuple, set, frozenset}
+_DATA = set(map(id, (list, tuple, set, frozenset)))
 _LEADS_EVERYWHERE = ModuleType, FrameType, Logger, SparkContext, RDD
+_FLAG_BITS = {dis.opmap["LOAD_GLOBAL"]: int(sys.version_info >= (3, 11)), dis.opmap["LOAD_NAME"]: 0}
+"""The instructions that load a global, with the bits of their argument below the name's index."""
 
 
-def may_call(function: Any, is_task: IsTask) -> Callable[[], bool] | None:
+def may_call(function: Any, is_task: IsTask) -> Answer | None:
     """Gives the function that answers, or None if the answer is already no.
 
     What Spark pickles is searched now, so that the answer does not keep it alive. Imported modules
     are large, and are searched only when someone asks.
     """
     later: set[_Global] = set()
-    if _search([function], is_task, later):
-        return lambda: True
+    if _search([function], is_task, set(), later):
+        return lambda seen: True
     if not later:
         return None
-    return lambda: _search(
-        [_names_of(sys.modules.get(module)).get(name) for module, name in later], is_task
-    )
+    return lambda seen: _search([_look_up(*name) for name in later], is_task, seen)
 
 
-def _search(values: list[Any], is_task: IsTask, later: set[_Global] | None = None) -> bool:
-    seen: set[int] = set()
+def _search(
+    values: list[Any], is_task: IsTask, seen: set[int], later: set[_Global] | None = None
+) -> bool:
     while values:
         named: list[Any] = []
         holders = []
@@ -47,22 +51,31 @@ def _search(values: list[Any], is_task: IsTask, later: set[_Global] | None = Non
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            if (kind := type(value)) not in _DATA and is_task(value):
+            if id(kind := type(value)) in _DATA:
+                holders.append(value)
+            elif is_task(value):
                 return True
-            if kind is FunctionType:
+            elif kind is FunctionType:
                 named += _parts(value, later)
-            elif kind in _DATA or _may_hold_a_task(value):
+            elif _is_searched_now(value, later):
                 holders.append(value)
         values = named + gc.get_referents(*holders)
     return False
 
 
-def _may_hold_a_task(value: Any) -> bool:
+def _is_searched_now(value: Any, later: set[_Global] | None) -> bool:
     if (kind := type(value)) is dict:
         return "__builtins__" not in value  # a module's globals count only where code names them
-    if issubclass(kind, type):
-        return is_users(str(vars(value).get("__module__")))
-    return not issubclass(kind, _LEADS_EVERYWHERE)
+    if not issubclass(kind, type):
+        return not issubclass(kind, _LEADS_EVERYWHERE)
+    attributes, name = (vars(type)[own].__get__(value) for own in ("__dict__", "__name__"))
+    module = str(attributes.get("__module__"))
+    # A class made by `exec` or `type` names a module that does not have it.
+    if module == "__main__" or _look_up(module, name) is not value:
+        return True
+    if is_users(module) and later is not None:
+        later.add((module, name))
+    return is_users(module) and later is None
 
 
 def _parts(function: FunctionType, later: set[_Global] | None) -> Iterator[Any]:
@@ -70,31 +83,46 @@ def _parts(function: FunctionType, later: set[_Global] | None) -> Iterator[Any]:
     yield from (*own, function.__kwdefaults__, vars(function))
     if not is_users(str(function.__globals__.get("__name__"))):
         return
-    names = set(_names_in(function.__code__))
-    modules = *own, *_imported(function, names)
-    waiting = [function.__globals__, *filter(None, map(_names_of, modules))]
+    codes = list(_with_inner(function.__code__))
+    names = {name for code in codes for name in code.co_names}  # globals, attributes and imports
+    modules = filter(None, map(_names_of, (*own, *_imported(function, names))))
+    waiting = [(namespace, names) for namespace in modules]
+    waiting.append((function.__globals__, {name for code in codes for name in _globals_in(code)}))
     seen: set[int] = set()
     while waiting:
-        module = str((namespace := waiting.pop()).get("__name__"))
+        namespace, wanted = waiting.pop()
+        module = str(namespace.get("__name__"))
         if id(namespace) in seen or module.partition(".")[0] in sys.stdlib_module_names:
             continue
-        seen.add(id(namespace))
+        if wanted is names:
+            seen.add(id(namespace))
         is_imported = module != "__main__" and namespace is _names_of(sys.modules.get(module))
-        for name in names:
+        for name in wanted:
             if inner := _names_of(value := namespace.get(name)):
-                waiting.append(inner)
+                waiting.append((inner, names))
             elif later is None or not is_imported:
                 yield value
             elif value is not None:
                 later.add((module, name))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Its globals, attributes and imports."""
-    yield from code.co_names
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if type(constant) is CodeType:
-            yield from _names_in(constant)
+            yield from _with_inner(constant)
+
+
+def _globals_in(code: CodeType) -> Iterator[str]:
+    """Not its attributes: `row.totals` is no use of a function named `totals`.
+
+    With `dis.get_instructions`, a search through pandas would take seconds.
+    """
+    high = 0
+    for operation, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        if operation in _FLAG_BITS:
+            yield code.co_names[(high | low) >> _FLAG_BITS[operation]]
+        high = (high | low) << 8 if operation == dis.EXTENDED_ARG else 0
 
 
 def _imported(function: FunctionType, names: Iterable[str]) -> Iterator[Any]:
@@ -104,7 +132,11 @@ def _imported(function: FunctionType, names: Iterable[str]) -> Iterator[Any]:
         yield from (sys.modules.get(f"{prefix}{name}".rstrip(".")) for name in names)
 
 
+def _look_up(module: str, name: str) -> Any:
+    return _names_of(sys.modules.get(module)).get(name)
+
+
 def _names_of(value: Any) -> dict[str, Any]:
     """A module's globals, and nothing for other values. It does not load a lazy module."""
     is_module = issubclass(type(value), ModuleType)
-    return ModuleType.__getattribute__(value, "__dict__") if is_module else {}
+    return vars(ModuleType)["__dict__"].__get__(value) if is_module else {}

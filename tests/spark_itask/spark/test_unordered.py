@@ -7,6 +7,7 @@ import types
 import uuid
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import spark_itask
@@ -106,6 +107,8 @@ def test_only_what_is_computed_from_such_a_task_is_unordered(sc, tmp_path):
     keyed = numbers.mapPartitions(interruptible(list, key=abs)).repartition(3)
     assert level(keyed) == level(numbers.groupBy(abs).repartition(3)) == "INDETERMINATE"
     assert level(plain) == level(numbers.repartition(3)) == "UNORDERED"
+    hidden = np.array([interruptible(list, key=abs)])  # only pickling looks inside
+    assert level(numbers.mapPartitions(lambda own: hidden[0](own)).repartition(3)) == level(keyed)
     cached = numbers.mapPartitions(interruptible(list, key=abs)).cache()
     assert level(numbers.union(cached).map(str).repartition(3)) == "INDETERMINATE"
     sc.setCheckpointDir(str(tmp_path))
