@@ -2,10 +2,12 @@
 
 import ast
 import operator
+import os
 import re
 import subprocess
 import sys
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyspark
@@ -16,6 +18,7 @@ from pyspark.sql import functions as F
 from _spark_plugin.errors import PluginWarning
 from _spark_plugin.host import features
 from spark_itask import interruptible, stats
+from spark_itask.api import udfs
 from spark_itask.application import OPERATORS, ZC, application
 from tests.apart import apart
 
@@ -46,8 +49,6 @@ features.Feature.mismatch = mismatch
 
 def test_each_removed_name_leaves_its_features_off_with_one_warning():
     def check():
-        import os
-
         features.module("worker")
         exec(REMOVING, {})
         for name in NAMES:
@@ -104,25 +105,30 @@ def job(sc, decorate=interruptible):
     return results, decorated_udfs(frame, decorate)
 
 
-def jobs_without(names, directory):
-    import os
+@contextmanager
+def removed(name):
+    """Every feature decides again. Gives the plugin's warnings."""
+    os.environ["REMOVED_NAME"] = name
+    for feature in reversed(features.every()):
+        feature.undo()
+    udfs.expect_udfs.cache_clear()
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", PluginWarning)
+        yield warned
 
+
+def jobs_without(names, directory):
     exec(REMOVING, {})
     (directory / "sitecustomize.py").write_text(REMOVING)
     conf = {"spark.sql.shuffle.partitions": "1", "spark.executorEnv.PYTHONPATH": str(directory)}
     with application(conf, "local[1]") as sc:
         expected = job(sc, lambda function, **contract: function)
     from _spark_itask_hook import driver
-    from spark_itask.api import udfs
 
     for name in names:
-        os.environ["REMOVED_NAME"] = conf["spark.executorEnv.REMOVED_NAME"] = name
-        for feature in reversed(features.every()):
-            feature.undo()
-        udfs.expect_udfs.cache_clear()
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("always", PluginWarning)
+        conf["spark.executorEnv.REMOVED_NAME"] = name
+        with removed(name) as warned:
             driver.install()
             with application({**conf, **OPERATORS, **ZC}, "local[1]") as sc:
                 assert job(sc) == expected, name
@@ -153,10 +159,6 @@ def test_a_job_gives_stocks_result_without_each_name(names, tmp_path, capfd):
 
 
 def connect_jobs_without(names):
-    import os
-
-    from spark_itask.api import udfs
-
     exec(REMOVING, {})
     os.environ["PYSPARK_PYTHON"] = sys.executable
     spark = (
@@ -165,13 +167,7 @@ def connect_jobs_without(names):
     frame = spark.range(9, numPartitions=1)
     expected = decorated_udfs(frame, lambda function, **contract: function)
     for name in names:
-        os.environ["REMOVED_NAME"] = name
-        for feature in reversed(features.every()):
-            feature.undo()
-        udfs.expect_udfs.cache_clear()
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("always", PluginWarning)
+        with removed(name) as warned:
             assert decorated_udfs(frame, interruptible) == expected, name
         assert sum(own.category is PluginWarning for own in warned) == 1, name
     spark.stop()
