@@ -84,9 +84,8 @@ def time_on_dask(job: Callable[[], Any], repeats: int) -> harness.Timing:
     from distributed import Client
 
     with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as c:
-        c.run(
-            operators.sizes, operators.CASES["tiny"], 1
-        )  # the workers import this package before the clock starts
+        # The workers import this package before the clock starts.
+        c.run(operators.sizes, operators.CASES["tiny"], 1)
         return harness.timed(job, repeats)
 
 

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from pyspark import Broadcast
 
-from _spark_plugin.host.features import Feature, Wrap, around, require_parameters, version
+from _spark_plugin.host.features import Feature, Wrap, around, at_least, require_parameters
 
 BROADCASTS = Feature(
     "the serializer's broadcasts",
@@ -44,7 +44,7 @@ def on_command(dumps: Callable[[Any, Any], bytes | None]) -> None:
         return pickled, *stock(sc, None)[1:]
 
     wraps: dict[str, Wrap] = {f"rdd:{_PREPARE}": around(prepare)}
-    if version().startswith("3."):
+    if not at_least(4, 0):
         wraps[f"sql.udf:{_PREPARE}"] = around(prepare)
     CLOSURES.install(wraps)
 

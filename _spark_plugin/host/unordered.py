@@ -25,7 +25,6 @@ Answer = Callable[[set[int]], bool]
 _pickling = threading.local()
 _stages: dict[tuple[str, int], Answer] = {}
 """By application and the JVM's id, the stages that may have such a task."""
-_examine: Callable[[Any], Answer | None]
 
 
 def note_pickled() -> None:
@@ -35,12 +34,10 @@ def note_pickled() -> None:
 
 def watch_stages(examine: Callable[[Any], Answer | None]) -> None:
     """`examine(function)` looks for such a task where pickling does not go. None is no."""
-    global _examine
-    _examine = examine
-    WATCH.install({"rdd:PipelinedRDD._jrdd": _noting})
+    WATCH.install({"rdd:PipelinedRDD._jrdd": functools.partial(_noting, examine)})
 
 
-def _noting(stock: Any) -> property:
+def _noting(examine: Callable[[Any], Answer | None], stock: Any) -> property:
     build = stock.fget
 
     @functools.wraps(build)
@@ -50,7 +47,7 @@ def _noting(stock: Any) -> property:
         outer, _pickling.unordered = getattr(_pickling, "unordered", False), False
         try:
             built = build(stage)
-            answer = (lambda seen: True) if _pickling.unordered else _examine(stage.func)
+            answer = (lambda seen: True) if _pickling.unordered else examine(stage.func)
         finally:
             _pickling.unordered = outer
         if answer:

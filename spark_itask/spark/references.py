@@ -73,9 +73,12 @@ def _is_searched_now(value: Any, later: set[_Global] | None) -> bool:
     # A class made by `exec` or `type` names a module that does not have it.
     if module == "__main__" or _look_up(module, name) is not value:
         return True
-    if is_users(module) and later is not None:
-        later.add((module, name))
-    return is_users(module) and later is None
+    if not is_users(module):
+        return False
+    if later is None:
+        return True
+    later.add((module, name))
+    return False
 
 
 def _parts(function: FunctionType, later: set[_Global] | None) -> Iterator[Any]:

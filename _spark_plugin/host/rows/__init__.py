@@ -1,6 +1,5 @@
 """Where a DataFrame's rows cross between the JVM and Python.
 
-versions      the PySpark minors that the rest has been read against
 row_types     PySpark's own converters of values, and its Row
 dataframes    collect, toLocalIterator and df.rdd, with RowPickler.java in the JVM
 creating      createDataFrame and toDF

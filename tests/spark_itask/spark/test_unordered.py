@@ -119,10 +119,11 @@ def test_only_what_is_computed_from_such_a_task_is_unordered(sc, tmp_path):
 
 
 @pytest.mark.spark
-def test_pyspark_may_be_imported_after_the_decorator():
-    program = """
+@pytest.mark.parametrize("name", ["interruptible", pytest.param("ITask", marks=pytest.mark.slow)])
+def test_pyspark_may_be_imported_after_the_decorator_or_itask(name):
+    program = f"""
 import sys
-from spark_itask import interruptible
+from spark_itask import {name}
 assert "pyspark" not in sys.modules
 import zc_serializer.spark.driver
 from pyspark import RDD, SparkContext
