@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +24,17 @@ WATCH = Feature("sorting unordered input", _OTHERWISE, _NEEDS)
 Answer = Callable[[set[int]], bool]
 """Takes the ids of the objects that are known to lead to no such task, and adds to them."""
 _pickling = threading.local()
-_stages: dict[tuple[str, int], Answer] = {}
-"""By application and the JVM's id, the stages that may have such a task."""
+_answers: dict[int, Answer] = {}
+"""By id. They are never dropped, so stages with the same code must share one."""
+_stages: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""For each context, a weak map from the JVM's RDDs that may have such a task to an answer's id.
+
+It is in the JVM, since a lineage keeps an RDD there long after Python has dropped its own.
+"""
+
+
+def always(seen: set[int]) -> bool:
+    return True
 
 
 def note_pickled() -> None:
@@ -47,14 +57,22 @@ def _noting(examine: Callable[[Any], Answer | None], stock: Any) -> property:
         outer, _pickling.unordered = getattr(_pickling, "unordered", False), False
         try:
             built = build(stage)
-            answer = (lambda seen: True) if _pickling.unordered else examine(stage.func)
+            answer = always if _pickling.unordered else examine(stage.func)
         finally:
             _pickling.unordered = outer
         if answer:
-            _stages[stage.ctx.applicationId, built.id()] = answer
+            _answers[id(answer)] = answer
+            _stages_of(stage.ctx).put(built.rdd(), id(answer))
         return built
 
     return property(noting)
+
+
+def _stages_of(sc: Any) -> Any:
+    if sc not in _stages:
+        util = sc._jvm.java.util
+        _stages.setdefault(sc, util.Collections.synchronizedMap(util.WeakHashMap()))
+    return _stages[sc]
 
 
 def is_unordered(rdd: Any) -> bool:
@@ -62,13 +80,13 @@ def is_unordered(rdd: Any) -> bool:
     if not WATCH.is_on:
         return False
     # Through a child, so that the user's RDD is still pickled only when a job needs it.
-    child, application = rdd.mapPartitions(iter), rdd.ctx.applicationId
+    child = rdd.mapPartitions(iter)
     waiting, seen = [rdds.build_extra_stage(child, child._jrdd_deserializer).rdd()], set()
     searched: set[int] = set()
-    while waiting and _stages:
+    while waiting and rdd.ctx in _stages:
         if (number := (jvm_rdd := waiting.pop()).id()) in seen or jvm_rdd.isCheckpointed():
             continue
-        if (answer := _stages.get((application, number))) and answer(searched):
+        if (answer := _answers.get(_stages[rdd.ctx].get(jvm_rdd))) and answer(searched):
             return True
         seen.add(number)
         dependencies = jvm_rdd.dependencies()

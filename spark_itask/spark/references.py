@@ -6,6 +6,7 @@ a metaclass's, so classes are compared by identity and their attributes are read
 """
 
 import dis
+import functools
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,7 @@ from typing import Any
 
 from pyspark import RDD, SparkContext
 
-from _spark_plugin.host.unordered import Answer
+from _spark_plugin.host.unordered import Answer, always
 from spark_itask.spark.function_names import closure_of, is_users
 
 IsTask = Callable[[Any], bool]
@@ -35,10 +36,13 @@ def may_call(function: Any, is_task: IsTask) -> Answer | None:
     """
     later: set[_Global] = set()
     if _search([function], is_task, set(), later):
-        return lambda seen: True
-    if not later:
-        return None
-    return lambda seen: _search([_look_up(*name) for name in later], is_task, seen)
+        return always
+    return _search_of(frozenset(later), is_task) if later else None
+
+
+@functools.cache
+def _search_of(names: frozenset[_Global], is_task: IsTask) -> Answer:
+    return lambda seen: _search([_look_up(*name) for name in names], is_task, seen)
 
 
 def _search(

@@ -1,5 +1,6 @@
 """What goes by position loses no record, though its input's order depends on the interrupts."""
 
+import gc
 import importlib
 import subprocess
 import sys
@@ -12,9 +13,11 @@ import pytest
 
 import spark_itask
 import zc_serializer.spark.driver
+from _spark_plugin.host import unordered
 from spark_itask import ITask, interruptible
 from spark_itask.application import OPERATORS, ZC, application
 from spark_itask.spark import driver
+from tests.waiting import eventually
 
 COUNT = 600
 MODULE = """
@@ -116,6 +119,27 @@ def test_only_what_is_computed_from_such_a_task_is_unordered(sc, tmp_path):
     saved.checkpoint()
     assert saved.count() == 100
     assert level(saved.repartition(3)) == "UNORDERED"
+
+
+@pytest.mark.spark
+def test_a_stage_is_known_for_as_long_as_a_lineage_has_it(sc):
+    numbers, task = sc.range(4, numSlices=2), interruptible(list, key=abs)
+    kept = numbers.mapPartitions(task).cache().coalesce(1)
+    for _ in range(2):
+        answers = len(unordered._answers)
+        dropped = [numbers.map(lambda n: np.sum(n))._jrdd for _ in range(20)]
+    stages = unordered._stages[sc]
+    most = stages.size()
+    assert len(unordered._answers) == answers and most > len(dropped)
+    del dropped
+
+    def is_forgotten():
+        gc.collect()
+        sc._jvm.System.gc()
+        return stages.size() <= most - 20
+
+    eventually(is_forgotten)
+    assert unordered.is_unordered(kept) and not unordered.is_unordered(numbers)
 
 
 @pytest.mark.spark
